@@ -1,0 +1,1 @@
+"""Studies, references, formulas and file readers. Nothing here imports PyMC."""
