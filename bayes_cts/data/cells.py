@@ -1,0 +1,213 @@
+"""Summing single cells by condition, cell type and donor, a block of the matrix at a time."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from bayes_cts.data.labels import as_labels
+from bayes_cts.errors import InputError, examples, require_choice
+
+_BLOCK_ENTRIES = 20_000_000
+
+
+@dataclass(frozen=True)
+class CellSums:
+    """All that a reference keeps of the cells."""
+
+    genes: pd.Index
+    cell_types: pd.Index
+    donors: pd.Index
+    counts: np.ndarray  # gene x type x donor
+    cells: np.ndarray  # type x donor
+    cpm: np.ndarray  # gene x type: each cell's CPM, summed over cells
+
+
+@contextmanager
+def open_anndata(
+    source: Any, layer: str | None = None
+) -> Iterator[tuple[Any, pd.DataFrame, pd.Index, list[str]]]:
+    """Yield the matrix, `obs`, the gene names and the other layers' names. A file's matrix stays on disk."""
+    if hasattr(source, "obs_names"):
+        layers = [name for name in source.layers if name is not None] + ["raw"] * (source.raw is not None)
+        require_choice("layer", layer, [None, *layers])
+        holder = source.raw if layer == "raw" and "raw" not in source.layers else source
+        matrix = holder.X if layer is None or holder is not source else source.layers[layer]
+        if matrix is None:
+            raise InputError(f"The AnnData has no X. Pass layer= one of {examples(layers)}.")
+        yield matrix, source.obs, holder.var_names, layers
+        return
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Expected an AnnData or the path of an .h5ad file, not a {type(source).__name__}.")
+
+    import h5py
+    from anndata.io import read_elem, sparse_dataset
+
+    path = Path(source).expanduser()
+    if not path.is_file() or not h5py.is_hdf5(path):
+        raise InputError(f"{path} is not an .h5ad file." if path.exists() else f"There is no file {path}.")
+    with h5py.File(path) as file:
+        places = {None: "X", "raw": "raw/X"} | {name: f"layers/{name}" for name in file.get("layers", ())}
+        places = {name: place for name, place in places.items() if place in file}
+        if not places or "obs" not in file:
+            raise InputError(f"{path} does not hold an AnnData. Save it with AnnData.write_h5ad.")
+        require_choice("layer", layer, places)
+        node = file[places[layer]]
+        var: Any = read_elem(file["raw/var" if places[layer] == "raw/X" else "var"])
+        obs: Any = read_elem(file["obs"])
+        matrix = sparse_dataset(node) if isinstance(node, h5py.Group) else node
+        yield matrix, obs, var.index, [name for name in places if name is not None]
+
+
+def sum_cells(
+    source: Any, *, cell_type: str, donor: str, condition: str | None, layer: str | None, notes: list[str]
+) -> tuple[CellSums, dict[str, CellSums]]:
+    """Return the sums over all cells, and those within each condition."""
+    with open_anndata(source, layer) as (matrix, obs, genes, layers):
+        type_of, cell_types = _codes(obs, cell_type, "cell_type")
+        donor_of, donors = _codes(obs, donor, "donor")
+        level_of, levels = np.zeros(len(obs), int), pd.Index([""])
+        if condition is not None:
+            level_of, levels = _codes(obs, condition, "condition")
+        labelled = (type_of >= 0) & (donor_of >= 0) & (level_of >= 0)
+        if not labelled.any():
+            raise InputError(f"No cell has both a {cell_type!r} and a {donor!r} label.")
+        for argument, column, names in [("donor", donor, donors), ("cell_type", cell_type, cell_types)]:
+            if len(names) > max(labelled.sum() / 2, 1) and (
+                len(np.unique(donor_of * len(obs) + type_of)) < 2 * len(names)
+            ):
+                raise InputError(
+                    f"{argument}={column!r} has {len(names)} values for {labelled.sum()} cells, such as "
+                    f"{examples(names, 3)}, so it seems to name cells. Pass the column of {argument} labels."
+                )
+        if not labelled.all():
+            notes.append(
+                f"Left out {(~labelled).sum()} cells that lack a cell type, donor or condition label."
+            )
+        stratum = np.where(labelled, level_of * len(cell_types) + type_of, -1)
+        groups, group_of = np.unique(
+            np.where(labelled, stratum * len(donors) + donor_of, -1), return_inverse=True
+        )
+        n_strata = len(levels) * len(cell_types)
+        counts, cpm, reads = _accumulate(matrix, group_of, len(groups), stratum + 1, n_strata + 1, layers)
+
+    if empty := int((labelled & (reads == 0)).sum()):
+        notes.append(f"Left out {empty} cells with no reads.")
+    cells = np.bincount(group_of, reads > 0, len(groups))
+    genes = as_labels(genes, "the cells' genes")
+    if not genes.is_unique:
+        notes.append(f"Added up the cells' repeated genes: {examples(genes[genes.duplicated()].unique())}.")
+        counts, cpm = (
+            pd.DataFrame(x.T, genes).groupby(level=0, sort=False).sum().to_numpy().T for x in (counts, cpm)
+        )
+        genes = genes.unique()
+    level, kind, person = np.unravel_index(np.maximum(groups, 0), (len(levels), len(cell_types), len(donors)))
+    used = (groups >= 0) & (cells > 0)
+    if lost := [name for k, name in enumerate(cell_types) if k not in kind[used]]:
+        raise InputError(f"No labelled cell of {examples(lost)} has any reads. Remove those cells.")
+    cpm = cpm[1:].reshape(len(levels), len(cell_types), len(genes))
+
+    def collect(chosen: np.ndarray, summed_cpm: np.ndarray) -> CellSums:
+        present = np.unique(person[chosen])
+        cube = np.zeros((len(cell_types), len(present), len(genes)))
+        numbers = np.zeros(cube.shape[:2], dtype=np.int64)
+        for group in np.flatnonzero(chosen):
+            place = kind[group], np.searchsorted(present, person[group])
+            cube[place] += counts[group]
+            numbers[place] += int(cells[group])
+        return CellSums(genes, cell_types, donors[present], cube.transpose(2, 0, 1), numbers, summed_cpm.T)
+
+    within = {name: used & (level == i) for i, name in enumerate(levels) if condition is not None}
+    by_level = {name: collect(m, cpm[levels.get_loc(name)]) for name, m in within.items() if m.any()}
+    return collect(used, cpm.sum(0)), by_level
+
+
+def _codes(obs: pd.DataFrame, column: str, argument: str) -> tuple[np.ndarray, pd.Index]:
+    """Each cell's position among the column's labels, or -1 where it has none."""
+    if column not in obs.columns:
+        raise InputError(
+            f"{argument}={column!r} is not a column of the cells' obs: {examples(obs.columns, 30)}."
+        )
+    labels = obs[column].astype("category").cat.remove_unused_categories().cat
+    named = np.array([bool(str(name).strip()) for name in labels.categories], dtype=bool)
+    merged, names = pd.factorize(as_labels(labels.categories[named], f"the column {column!r}"))
+    recoded = np.full(len(named) + 1, -1)
+    recoded[np.flatnonzero(named)] = merged
+    return recoded[labels.codes.to_numpy()], names
+
+
+def _blocks(matrix: Any) -> Iterator[tuple[slice, slice, Any]]:
+    """Cut the matrix along the axis that it is stored by."""
+    n_cells, n_genes = matrix.shape
+    layout, everything = getattr(matrix, "format", None), slice(None)
+    length, width = (n_genes, n_cells) if layout == "csc" else (n_cells, n_genes)
+    step = max(1, _BLOCK_ENTRIES * (4 if layout else 1) // max(width, 1))
+    matrix = matrix.tocsr() if layout not in (None, "csr", "csc") else matrix
+    for start in range(0, length, step):
+        part = slice(start, min(start + step, length))
+        if layout == "csc":
+            yield everything, part, matrix[:, part]
+        else:
+            yield part, everything, matrix[part] if layout else np.asarray(matrix[part])
+
+
+def _accumulate(
+    matrix: Any, group_of: np.ndarray, n_groups: int, stratum_of: np.ndarray, n_strata: int, layers: list[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return summed counts for each group, summed CPM for each stratum, and each cell's reads."""
+    counts, cpm = np.zeros((n_groups, matrix.shape[1])), np.zeros((n_strata, matrix.shape[1]))
+    reads = np.zeros(matrix.shape[0])
+    by_gene = getattr(matrix, "format", None) == "csc"
+    if by_gene:  # no block holds a whole cell, so the totals need a pass of their own
+        for _, _, block in _blocks(matrix):
+            reads += block @ np.ones(block.shape[1])
+    for rows, columns, block in _blocks(matrix):
+        block = block.astype(np.float64, copy=False) if not sparse.issparse(block) else _as_float(block)
+        if not by_gene:
+            reads[rows] = block @ np.ones(block.shape[1])
+        _require_counts(block.data if sparse.issparse(block) else block.ravel(), reads[rows], layers)
+        per_million = 1e6 / np.where(reads[rows] > 0, reads[rows], np.inf)
+        for total, labels, weights in [
+            (counts, group_of, np.ones(block.shape[0])),
+            (cpm, stratum_of, per_million),
+        ]:
+            present, codes = np.unique(labels[rows], return_inverse=True)
+            cells = np.arange(len(codes), dtype=np.int32)
+            members = sparse.csr_array((weights, (codes.astype(np.int32), cells)))
+            summed = members @ block
+            total[present, columns] += summed.toarray() if sparse.issparse(summed) else summed
+    return counts, cpm, reads
+
+
+def _as_float(block: Any) -> Any:
+    # scipy's astype sorts the indices first, which takes longer than all the sums.
+    layout = sparse.csc_array if block.format == "csc" else sparse.csr_array
+    return layout((block.data.astype(np.float64), block.indices, block.indptr), shape=block.shape)
+
+
+def _require_counts(values: np.ndarray, reads: np.ndarray, layers: list[str]) -> None:
+    """Refuse scaled, logged or normalised values. Expected counts, which are often whole, pass."""
+    if not values.size:
+        return
+    sample = values[:: max(1, values.size // 100_000)]
+    sample, reads = sample[sample != 0], reads[reads > 0]
+    fractional = sample.size > 0 and np.mean(sample != np.rint(sample)) > 0.9
+    if not values.min() >= 0 or not np.isfinite(reads).all():
+        fault = "negative or missing values"
+    elif fractional and values.max() < 25:
+        fault = "log-normalised values"
+    elif fractional and len(reads) > 2 and np.allclose(reads, reads[0], rtol=1e-3):
+        fault = "values normalised to one total a cell"
+    else:
+        return
+    where = f"Pass layer= the one that holds them: {examples(layers, 10)}."
+    raise InputError(
+        f"The cells' matrix holds {fault}, but a reference needs raw counts. "
+        + (where if layers else "Keep them in X, or in a layer (layer='counts') or .raw (layer='raw').")
+    )

@@ -1,0 +1,24 @@
+"""How a Study or a Reference describes itself."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from html import escape
+
+
+def summary_text(title: str, rows: Mapping[str, str], notes: Iterable[str]) -> str:
+    lines = [f"  {name}: {value}" for name, value in rows.items()]
+    return "\n".join([title, *lines, *(f"  Note: {note}" for note in notes)])
+
+
+def summary_html(title: str, rows: Mapping[str, str], notes: Iterable[str]) -> str:
+    cells = "".join(
+        f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(value)}</td></tr>'
+        for name, value in [*rows.items(), *(("Note", note) for note in notes)]
+    )
+    return f"<div><strong>{escape(title)}</strong><table>{cells}</table></div>"
+
+
+def announce(notes: Iterable[str]) -> None:
+    """Show what was repaired as it happens, since not everyone prints the object."""
+    for note in notes:
+        logging.getLogger("bayes_cts.data").warning(note)

@@ -1,0 +1,107 @@
+"""The scale of expression values: checking it, converting it, and sequencing depth."""
+
+import numpy as np
+import pandas as pd
+
+from bayes_cts.errors import InputError, examples, require_choice
+
+UNITS = {"counts": "log2(CPM + 1)", "linear": "log2(x + 1)", "log2": "log2, as given"}
+DEPTH_METHODS = ("upper_quartile", "total", "median_ratio")
+
+_LOGS_STAY_BELOW = 25  # 2^25 reads of one gene
+_LOGS_NEVER_REACH = 50
+_MANY_GENES = 1000
+
+
+def check_scale(bulk: pd.DataFrame, scale: str, *, notes: list[str] | None = None) -> None:
+    """Raise InputError if the values of a gene x sample table contradict the declared scale."""
+    require_choice("scale", scale, UNITS)
+    values = bulk.to_numpy()
+    missing = np.isnan(values)
+    if (empty := missing.all(0)).any():
+        raise InputError(f"These samples have no values: {examples(bulk.columns[empty])}. Remove them.")
+    low, high = np.nanmin(values), np.nanmax(values)
+    if np.isinf([low, high]).any():
+        raise InputError(
+            f"The bulk has infinite values, in genes {examples(bulk.index[np.isinf(values).any(1)])}. "
+            "If they are logs of zero, use log2(x + 1) or pass the counts."
+        )
+    whole = bool(((values == np.rint(values)) | missing).all())
+    if scale == "log2":
+        if high > _LOGS_NEVER_REACH or (whole and low >= 0 and high > low and values.size >= 50):
+            sign = f"reach {high:.6g}" if high > _LOGS_NEVER_REACH else "are all whole numbers"
+            raise InputError(
+                f"scale='log2', but the values {sign}. Use scale='counts' for read counts, "
+                "or scale='linear' for TPM or CPM."
+            )
+        return
+    if low < 0:
+        raise InputError(
+            f"scale={scale!r}, but genes {examples(bulk.index[(values < 0).any(1)])} have negative values. "
+            "If the values are logs, use scale='log2'."
+        )
+    sums = np.nansum(values, 0)
+    if (sums == 0).any():
+        raise InputError(
+            f"These samples are zero for every gene: {examples(bulk.columns[sums == 0])}. Remove them."
+        )
+    if scale == "counts" and not whole:
+        _check_expected_counts(values, sums, high, [] if notes is None else notes)
+    if scale == "linear" and high < _LOGS_STAY_BELOW and len(values) >= _MANY_GENES / 5:
+        raise InputError(
+            f"scale='linear', but no value of {len(values)} genes exceeds {high:.3g}, so they look like logs. "
+            "Use scale='log2'."
+        )
+    if scale == "linear" and whole and len(values) >= _MANY_GENES / 5 and sums.max() > 1.5 * sums.min():
+        raise InputError(
+            f"scale='linear', but the values are whole numbers whose sums run from {sums.min():.3g} to "
+            f"{sums.max():.3g}, like raw counts. Use scale='counts'."
+        )
+
+
+def _check_expected_counts(values: np.ndarray, sums: np.ndarray, high: float, notes: list[str]) -> None:
+    """RSEM and salmon split only the ambiguous reads, so many of their small counts are still whole."""
+    small = values[(values > 0) & (values < 1000)]
+    share_whole = np.mean(small == np.rint(small)) if small.size else 0.0
+    if high < _LOGS_STAY_BELOW and share_whole < 0.5:
+        raise InputError(
+            f"scale='counts', but the values are fractional and at most {high:.3g}, so they look like logs. "
+            "Pass the raw counts, or use scale='log2'."
+        )
+    remedy = "like TPM, CPM or FPKM. Pass the raw counts, or use scale='linear'."
+    if np.allclose(sums, 1e6, rtol=0.01) or (len(sums) > 2 and np.allclose(sums, sums[0], rtol=1e-4)):
+        raise InputError(f"scale='counts', but every sample sums to about {sums[0]:,.0f}, {remedy}")
+    if share_whole < 0.03 and np.median(sums) < 2e6:
+        if len(values) >= _MANY_GENES:
+            raise InputError(
+                f"scale='counts', but hardly any value is a whole number and the sums are low, {remedy}"
+            )
+        notes.append("Hardly any count is a whole number. If the values are TPM or CPM, use scale='linear'.")
+
+
+def to_linear(bulk: pd.DataFrame, scale: str, library_size: pd.Series | None = None) -> pd.DataFrame:
+    """Return CPM-like values: CPM of counts, linear values as they are, and 2^x - 1 (at least 0) of logs.
+
+    `library_size` defaults to the sums of the columns.
+    """
+    require_choice("scale", scale, UNITS)
+    values = bulk.to_numpy()
+    if scale == "counts":
+        sums = np.nansum(values, 0) if library_size is None else library_size[bulk.columns].to_numpy()
+        values = values * (1e6 / sums)
+    elif scale == "log2":
+        values = np.maximum(np.exp2(values) - 1, 0)
+    return pd.DataFrame(values, bulk.index, bulk.columns, copy=scale == "linear")
+
+
+def sequencing_depth(counts: np.ndarray, method: str) -> np.ndarray:
+    """Each sample's depth from a gene x sample array. It is 0 where the method has nothing to go on."""
+    if method == "total":
+        return np.nansum(counts, 0)
+    if method == "upper_quartile":
+        seen = counts[(counts > 0).any(1)]
+        return (np.nanquantile if np.isnan(seen).any() else np.quantile)(seen, 0.75, axis=0)
+    logs = np.log(counts[(counts > 0).all(1)])
+    if not len(logs):
+        return np.zeros(counts.shape[1])
+    return np.exp(np.median(logs - logs.mean(1, keepdims=True), axis=0))
