@@ -1,16 +1,12 @@
-"""Each gene's covariance between cell types, over donors: estimating it, and checking a ready-made one."""
+"""Each gene's covariance between cell types, estimated over donors and shrunk toward what all genes share."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from scipy.special import gammaln
 
-from bayes_cts.data.labels import as_labels, match_names
-from bayes_cts.data.tables import read_numbers, read_table
-from bayes_cts.errors import InputError, examples
+from bayes_cts.errors import examples
 
 ENOUGH_CELLS = 10
 DEFAULT_SD = 0.5  # between donors, in log2, when the reference cannot show it
@@ -80,8 +76,8 @@ def _weights(cells: np.ndarray, notes: list[str]) -> np.ndarray:
     kept = np.where(cells >= least, cells, 0)
     if few := int(((cells > 0) & (kept == 0)).sum()):
         notes.append(
-            f"{few} donor and cell type pairs have fewer than {np.ceil(least):.0f} cells. They count toward "
-            "the profile, but not the covariance."
+            f"Left out of the covariance, but not the profile, where a donor has fewer than {np.ceil(least):.0f} "
+            f"cells of a type: {few} of {(cells > 0).sum()} pairs."
         )
     usual = np.array([np.median(row[row > 0]) if row.any() else 1 for row in kept])
     return np.minimum(kept / usual[:, None], 1)
@@ -128,83 +124,3 @@ def _prior_df(ratio: np.ndarray, df: np.ndarray) -> float:
         return 50.0
     excess = (ratio**2 / (1 + 2 / df))[seen].mean() / ratio[seen].mean() ** 2 - 1
     return 4 + 2 / max(excess, 2 / 46)
-
-
-def read_covariance(source: Any, profile: pd.DataFrame, notes: list[str]) -> np.ndarray:
-    """Align a ready-made covariance with the profile, check it, and repair the singular matrices."""
-    genes, n_types = profile.index, profile.shape[1]
-    values = _aligned(source, profile, notes)
-    if values.shape != (len(genes), n_types, n_types):
-        raise InputError(
-            f"The covariance must be gene x type x type, {(len(genes), n_types, n_types)} for this profile, "
-            f"but its shape is {values.shape}."
-        )
-
-    def refuse(bad: np.ndarray, fault: str) -> None:
-        if bad.any():
-            raise InputError(
-                f"The covariance of genes {examples(genes[bad])} {fault}. Correct or remove them."
-            )
-
-    refuse(~np.isfinite(values).all((1, 2)), "has missing or infinite values")
-    size, mirrored = np.abs(values).max((1, 2)), values.transpose(0, 2, 1)
-    refuse(np.abs(values - mirrored).max((1, 2)) > 1e-6 * size, "is not symmetric")
-    values = (values + mirrored) / 2
-    variance = np.einsum("gkk->gk", values)
-    refuse((variance < 0).any(1), "has a negative variance")
-    least = np.linalg.eigvalsh(values)[:, 0]
-    if (singular := least <= 1e-8 * size).any():
-        roots, vectors = np.linalg.eigh(values[singular])
-        nearest = (vectors * np.maximum(roots, 0)[:, None]) @ vectors.transpose(0, 2, 1)
-        usual = np.median(variance[variance > 0]) if variance.any() else DEFAULT_SD**2
-        target = np.where(variance[singular] > 1e-6 * usual, variance[singular], usual)
-        values[singular] = 0.4 * (nearest + nearest.transpose(0, 2, 1)) + 0.2 * target[..., None] * np.eye(
-            n_types
-        )
-        notes.append(
-            f"The covariance of {singular.sum()} genes was not positive definite, and was shrunk by a fifth "
-            f"toward its diagonal: {examples(genes[singular])}."
-        )
-    return values
-
-
-def _aligned(source: Any, profile: pd.DataFrame, notes: list[str]) -> np.ndarray:
-    def find(wanted: pd.Index, given: Any, kind: str, notes: list[str] | None = None) -> np.ndarray:
-        names = as_labels(given, "the covariance")
-        return match_names(
-            wanted, names, kind=kind, source="the profile", target="the covariance", notes=notes
-        )
-
-    if isinstance(source, np.ndarray | list):
-        return np.array(source, dtype=float)
-    if isinstance(source, xr.DataArray):
-        source = source.transpose("gene", ...) if "gene" in source.dims else source
-        values = source.to_numpy().astype(float)
-        wanted = [(profile.index, "genes"), (profile.columns, "cell types"), (profile.columns, "cell types")]
-        for axis, (dim, (names, kind)) in enumerate(zip(source.dims, wanted)):
-            if dim in source.coords:
-                values = values.take(find(names, source[dim].to_numpy(), kind, notes), axis)
-        return values
-    return _from_long_table(source, profile, find, notes)
-
-
-def _from_long_table(
-    source: Any, profile: pd.DataFrame, find: Callable[..., np.ndarray], notes: list[str]
-) -> np.ndarray:
-    if isinstance(source, pd.DataFrame) and source.index.nlevels == 2:
-        source = source.reset_index(level=1)
-    elif isinstance(source, pd.DataFrame) and source.shape[1] == profile.shape[1] + 2:
-        source = source.set_index(source.columns[0])
-    table = read_table(source, "the covariance", notes=notes)
-    numbers = read_numbers(table.iloc[:, 1:], "the covariance")
-    gene_codes, genes = pd.factorize(table.index)
-    type_codes, cell_types = pd.factorize(as_labels(table.iloc[:, 0], "the covariance"))
-    if pd.Index(gene_codes * len(cell_types) + type_codes).has_duplicates:
-        raise InputError(
-            "The covariance table needs one row for each gene and cell type: the gene, the type, and then "
-            "a column for each type."
-        )
-    values = np.full((len(genes), len(cell_types), numbers.shape[1]), np.nan)
-    values[gene_codes, type_codes] = numbers.to_numpy()
-    rows, columns = (find(profile.columns, names, "cell types") for names in (cell_types, numbers.columns))
-    return values[np.ix_(find(profile.index, genes, "genes", notes), rows, columns)]

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
-from bayes_cts.data.labels import as_labels, match_names, pair_names, require_unique
-from bayes_cts.data.tables import TableSource, read_numbers, read_table
+from bayes_cts.data.labels import as_labels, bare_name, match_names, pair_names, require_unique
+from bayes_cts.data.tables import TableSource, read_numbers, read_table, without_row_numbers, worded_columns
 from bayes_cts.errors import InputError, examples
 
-# What CIBERSORT(x) reports beside the fractions, with punctuation removed since R rewrites it.
-_FIT_COLUMNS = re.compile(r"pvalue|(pearson)?correlation|rmse|absolutescore.*")
+# What CIBERSORT(x) reports beside the fractions, and the sums that people add.
+_FIT_COLUMNS = re.compile(r"pvalue|(pearson)?correlation|rmse|absolutescore.*|total|sum")
 _USABLE_SUMS = (0.8, 1.1)
 
 
@@ -30,15 +30,17 @@ class EstimatedFractions(Protocol):
 
 def read_fractions(source: TableSource, *, notes: list[str] | None = None) -> pd.DataFrame:
     """Read a sample x cell type table, without CIBERSORTx's columns on the quality of fit."""
-    table = read_table(source, "the fractions", notes=notes)
-    fit = [name for name in table.columns if _FIT_COLUMNS.fullmatch(re.sub(r"[\W_]", "", name).lower())]
+    table = without_row_numbers(read_table(source, "the fractions", notes=notes), "the fractions")
+    worded = worded_columns(table)
+    fit = [name for name in table.columns if name in worded or _FIT_COLUMNS.fullmatch(bare_name(name))]
     if fit:
         table = table.drop(columns=fit)
         if notes is not None:
             notes.append(f"Left out columns of the fractions that are not cell types: {examples(fit)}.")
+    table = read_numbers(table, "the fractions", notes=notes)
     require_unique(table.index, "samples in the fractions")
     require_unique(table.columns, "cell types in the fractions")
-    return read_numbers(table, "the fractions", notes=notes)
+    return table
 
 
 def align_fractions(fractions: pd.DataFrame, bulk: pd.DataFrame, notes: list[str]) -> pd.DataFrame:

@@ -12,10 +12,12 @@ import xarray as xr
 
 from bayes_cts.data.bulk import read_bulk
 from bayes_cts.data.cells import CellSums, sum_cells
-from bayes_cts.data.covariance import donor_covariance, read_covariance
+from bayes_cts.data.covariance import donor_covariance
 from bayes_cts.data.display import announce, summary_html, summary_text
-from bayes_cts.data.labels import merged_names
+from bayes_cts.data.given_covariance import read_covariance
+from bayes_cts.data.labels import merge_notes, merged_names
 from bayes_cts.data.tables import TableSource
+from bayes_cts.data.writing import replacing
 from bayes_cts.errors import InputError, examples
 
 FORMAT_VERSION = 1
@@ -48,7 +50,7 @@ class Reference:
 
     def __init__(self, profile: TableSource, covariance: Any = None) -> None:
         notes: list[str] = []
-        self.profile = read_bulk(profile, notes=notes)
+        self.profile = read_bulk(profile, what="the profile", notes=notes)
         values = self.profile.to_numpy()
         if (bad := ~np.isfinite(values).all(1)).any():
             raise InputError(
@@ -92,11 +94,12 @@ class Reference:
         pooled, by_level = sum_cells(
             adata, cell_type=cell_type, donor=donor, condition=condition, layer=layer, notes=notes
         )
+        left_out = list(notes)
         reference = cls._from_sums(pooled, notes)
         reference.conditions = {
             level: cls._from_sums(sums, [], reference) for level, sums in by_level.items()
         }
-        announce(reference.notes)
+        announce(left_out)
         return reference
 
     @classmethod
@@ -139,7 +142,7 @@ class Reference:
     def _merged(self, mapping: Mapping[str, Sequence[str]], pooled: "Reference | None") -> Self:
         table = merged_names(self.cell_types, mapping)
         members, names = table.to_numpy(), table.columns
-        notes = [*self.notes, f"Merged cell types into {examples(mapping, 30)}."]
+        notes = [*self.notes, *merge_notes(mapping)]
         if self.donor_counts is not None and self.donor_cells is not None:
             cells = self.donor_cells.to_numpy().T
             sums = CellSums(
@@ -217,13 +220,8 @@ class Reference:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the reference to one netCDF file, which `Reference.load` reads."""
-        path = Path(path).expanduser()
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-        try:  # a failed write must not cost the file that was there
+        with replacing(Path(path).expanduser()) as partial:
             self.to_dataset().to_netcdf(partial, engine="h5netcdf")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -1,43 +1,70 @@
 """The table of sample annotations, and its form on disk."""
 
 import json
+import os
+import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayes_cts.data.labels import match_names, pair_names, require_unique
-from bayes_cts.data.tables import TableSource, read_table
-from bayes_cts.errors import InputError
+from bayes_cts.data.labels import folded, match_names, pair_names, require_unique
+from bayes_cts.data.numbers import MISSING
+from bayes_cts.data.tables import TableSource, read_table, text_columns
+from bayes_cts.errors import InputError, examples
 
 
 def align_samples(source: TableSource, obs: pd.Index, notes: list[str]) -> pd.DataFrame:
     """Read a table with a row for each sample, and put it in the order of `obs`."""
-    table = read_table(source, "the sample table", notes=notes)
+    table = read_table(source, "the sample table", rows=obs, notes=notes)
     require_unique(table.columns, "columns of the sample table")
-    if not obs.equals(table.index):
-        table = _indexed_by_sample(table, obs)
-    rows = match_names(
-        obs, table.index, kind="samples", source="the bulk", target="the sample table", notes=notes
-    )
-    table = table.iloc[rows].set_axis(obs)
-    return pd.DataFrame({name: _tidy(column, notes) for name, column in table.items()}, index=obs).set_axis(
-        table.columns, axis=1
-    )
-
-
-def _indexed_by_sample(table: pd.DataFrame, obs: pd.Index) -> pd.DataFrame:
     if not obs.isin(table.index).any() and (pair_names(obs, table.columns) >= 0).all():
         raise InputError(
             "The sample table looks transposed: it must have a row for each sample. Transpose it (.T)."
         )
+    rows = match_names(
+        obs, table.index, kind="samples", source="the bulk", target="the sample table", notes=notes
+    )
+    table = table.iloc[rows].set_axis(obs)
+    from_file = isinstance(source, str | os.PathLike)
+    for name in table.columns[text_columns(table)]:
+        column = table[name].infer_objects()
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            column = column.cat.remove_unused_categories()
+        elif column.dtype.kind == "O" and pd.api.types.infer_dtype(column) == "string":
+            column = _tidy_text(column.astype("str"), MISSING if from_file else ("",), notes)
+        table[name] = column
     return table
 
 
-def _tidy(column: pd.Series, notes: list[str]) -> pd.Series:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return column.cat.remove_unused_categories()
-    return column.infer_objects()
+def _tidy_text(column: pd.Series, missing: tuple[str, ...], notes: list[str]) -> pd.Series:
+    """Give each level one spelling, its commonest, so that "Case" and "case " are not two groups."""
+    levels = Counter(value.strip() for value in column.tolist() if isinstance(value, str))
+    spelling: dict[str, str] = {}
+    tidy: dict[str, str] = {}
+    styles = Counter(_style(level) for level in levels.elements())
+    for level in sorted(levels, key=lambda level: (-levels[level], -styles[_style(level)], len(level))):
+        if level not in missing:
+            genotype = re.fullmatch(r"(([a-z])/?\2)+", level.lower())  # AA, Aa and aa do differ
+            tidy[level] = spelling.setdefault(level if genotype else folded(level).rstrip("."), level)
+    if merged := [f"{level} = {usual}" for level, usual in tidy.items() if level != usual]:
+        notes.append(
+            f"In the sample column {column.name!r}, spellings were taken as one level: {examples(merged)}. "
+            "To keep them apart, make the column a pandas Categorical."
+        )
+    words = [level for level in tidy if not re.fullmatch(r"[-+]?[\d.,]*\d", level)]
+    if words and len(tidy) - len(words) > 2 * len(words):
+        notes.append(
+            f"The sample column {column.name!r} is mostly numbers, but is text because of {examples(words)}. "
+            "If it is a measurement, correct those values or leave them empty."
+        )
+    values = [tidy.get(value.strip()) if isinstance(value, str) else None for value in column.tolist()]
+    return pd.Series(values, column.index, dtype="str")
+
+
+def _style(level: str) -> tuple[bool, bool, bool]:
+    return level.islower(), level.isupper(), level.isascii()
 
 
 def samples_to_json(samples: pd.DataFrame) -> str:

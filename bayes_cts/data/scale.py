@@ -1,4 +1,4 @@
-"""The scale of expression values: checking it, converting it, and sequencing depth."""
+"""The scale of expression values: checking it and converting it."""
 
 import numpy as np
 import pandas as pd
@@ -6,7 +6,6 @@ import pandas as pd
 from bayes_cts.errors import InputError, examples, require_choice
 
 UNITS = {"counts": "log2(CPM + 1)", "linear": "log2(x + 1)", "log2": "log2, as given"}
-DEPTH_METHODS = ("upper_quartile", "total", "median_ratio")
 
 _LOGS_STAY_BELOW = 25  # 2^25 reads of one gene
 _LOGS_NEVER_REACH = 50
@@ -16,10 +15,14 @@ _MANY_GENES = 1000
 def check_scale(bulk: pd.DataFrame, scale: str, *, notes: list[str] | None = None) -> None:
     """Raise InputError if the values of a gene x sample table contradict the declared scale."""
     require_choice("scale", scale, UNITS)
+    notes = [] if notes is None else notes
     values = bulk.to_numpy()
     missing = np.isnan(values)
     if (empty := missing.all(0)).any():
         raise InputError(f"These samples have no values: {examples(bulk.columns[empty])}. Remove them.")
+    if missing.any():
+        genes = bulk.index[missing.any(1)]
+        notes.append(f"{missing.sum()} values of the bulk are missing, in genes {examples(genes)}.")
     low, high = np.nanmin(values), np.nanmax(values)
     if np.isinf([low, high]).any():
         raise InputError(
@@ -46,7 +49,7 @@ def check_scale(bulk: pd.DataFrame, scale: str, *, notes: list[str] | None = Non
             f"These samples are zero for every gene: {examples(bulk.columns[sums == 0])}. Remove them."
         )
     if scale == "counts" and not whole:
-        _check_expected_counts(values, sums, high, [] if notes is None else notes)
+        _check_expected_counts(values, sums, high, notes)
     if scale == "linear" and high < _LOGS_STAY_BELOW and len(values) >= _MANY_GENES / 5:
         raise InputError(
             f"scale='linear', but no value of {len(values)} genes exceeds {high:.3g}, so they look like logs. "
@@ -92,16 +95,3 @@ def to_linear(bulk: pd.DataFrame, scale: str, library_size: pd.Series | None = N
     elif scale == "log2":
         values = np.maximum(np.exp2(values) - 1, 0)
     return pd.DataFrame(values, bulk.index, bulk.columns, copy=scale == "linear")
-
-
-def sequencing_depth(counts: np.ndarray, method: str) -> np.ndarray:
-    """Each sample's depth from a gene x sample array. It is 0 where the method has nothing to go on."""
-    if method == "total":
-        return np.nansum(counts, 0)
-    if method == "upper_quartile":
-        seen = counts[(counts > 0).any(1)]
-        return (np.nanquantile if np.isnan(seen).any() else np.quantile)(seen, 0.75, axis=0)
-    logs = np.log(counts[(counts > 0).all(1)])
-    if not len(logs):
-        return np.zeros(counts.shape[1])
-    return np.exp(np.median(logs - logs.mean(1, keepdims=True), axis=0))

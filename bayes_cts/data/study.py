@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from bayes_cts.data.bulk import bulk_annotations, read_bulk
+from bayes_cts.data.depth import resolve_depth
 from bayes_cts.data.display import announce, summary_html, summary_text
 from bayes_cts.data.fractions import (
     EstimatedFractions,
@@ -17,11 +18,10 @@ from bayes_cts.data.fractions import (
     read_fractions,
     require_present,
     shares_of_rna,
-    values_by_name,
 )
-from bayes_cts.data.labels import as_labels, merged_names, require_unique
+from bayes_cts.data.labels import merge_notes, merged_names, positions, restore_names
 from bayes_cts.data.samples import align_samples, samples_from_json, samples_to_json
-from bayes_cts.data.scale import DEPTH_METHODS, UNITS, check_scale, sequencing_depth, to_linear
+from bayes_cts.data.scale import UNITS, check_scale, to_linear
 from bayes_cts.data.tables import TableSource
 from bayes_cts.errors import InputError, examples, require_choice
 
@@ -39,6 +39,8 @@ class Study:
         cell_sizes: RNA in a cell of each type. Give it when the fractions are shares of cells.
         fraction_error: The sd of the fractions' error on the natural-log scale: a number, a value for
             each type, a sample x type table, or a path. Defaults to the error of estimated fractions.
+        layer: The layer of an AnnData that holds the bulk, if not X.
+        duplicate_genes: "error", or "sum" to add up the rows of a repeated gene.
 
     A study does not change: its methods return a new one. `notes` lists all that was repaired, rescaled
     or left out.
@@ -58,6 +60,8 @@ class Study:
         depth: Any = None,
         cell_sizes: Any = None,
         fraction_error: Any = None,
+        layer: str | None = None,
+        duplicate_genes: str = "error",
     ) -> None:
         require_choice("scale", scale, UNITS)
         notes: list[str] = []
@@ -67,9 +71,10 @@ class Study:
             fraction_error = given.error if fraction_error is None else fraction_error
             inherited, given = given.notes, given.fractions
 
-        values = read_bulk(bulk, scale=scale, notes=notes)
-        obs = values.columns
-        shares = align_fractions(read_fractions(given, notes=notes), values, notes)
+        values = read_bulk(bulk, scale=scale, layer=layer, duplicate_genes=duplicate_genes, notes=notes)
+        shares = read_fractions(given, notes=notes)
+        obs = values.columns = restore_names(values.columns, shares.index, notes)
+        shares = align_fractions(shares, values, notes)
         require_present(shares)
         check_scale(values, scale, notes=notes)
         if cell_sizes is not None:
@@ -82,7 +87,7 @@ class Study:
             "fractions": shares,
             "samples": annotations,
             "library_size": pd.Series(np.nansum(linear, 0), obs, name="library_size"),
-            "depth": pd.Series(_depth(depth, linear, scale, annotations, notes), obs, name="depth"),
+            "depth": pd.Series(resolve_depth(depth, linear, scale, annotations, notes), obs, name="depth"),
             "fraction_error": None if fraction_error is None else align_error(fraction_error, shares, notes),
         }
         notes = [note for note in notes if note not in inherited]
@@ -183,9 +188,9 @@ class Study:
         """Keep some genes or samples, given as names or a boolean mask. Library sizes and depths stay."""
         study = self
         if genes is not None:
-            study = study._replace(bulk=study.bulk.iloc[_positions(genes, self.genes, "genes")])
+            study = study._replace(bulk=study.bulk.iloc[positions(genes, self.genes, "genes")])
         if obs is not None:
-            rows = _positions(obs, self.obs, "samples")
+            rows = positions(obs, self.obs, "samples")
             tables = {k: v.iloc[rows] for k, v in self._tables.items() if k != "bulk" and v is not None}
             tables["samples"] = align_samples(tables["samples"], self.obs[rows], [])
             require_present(tables["fractions"])
@@ -200,10 +205,7 @@ class Study:
             # Independent errors add in variance; an absent type keeps its members' mean error.
             spread = ((self.fractions * error) ** 2 @ members) ** 0.5
             error = (spread / fractions).where(fractions > 0, error @ members / members.sum())
-        notes = [
-            f"Merged {examples(as_labels(old, 'types'), 30)} into {new!r}." for new, old in mapping.items()
-        ]
-        return self._replace(notes, fractions=fractions, fraction_error=error)
+        return self._replace(merge_notes(mapping), fractions=fractions, fraction_error=error)
 
     def assign(self, table: TableSource | None = None, /, **columns: Any) -> Self:
         """Add or replace sample columns.
@@ -290,49 +292,3 @@ _DIMS = {
     "library_size": ("obs",),
     "depth": ("obs",),
 }
-
-
-def _positions(chosen: Any, labels: pd.Index, kind: str) -> np.ndarray:
-    chosen = chosen if isinstance(chosen, str) or hasattr(chosen, "dtype") else list(chosen)
-    if np.asarray(chosen).dtype == bool:
-        if np.shape(chosen) != (len(labels),):
-            raise InputError(f"A mask needs one value for each of the {len(labels)} {kind}.")
-        named = isinstance(chosen, pd.Series) and chosen.index.isin(labels).all()
-        chosen = labels[np.asarray(chosen[labels] if named else chosen)]
-    names = as_labels(chosen, f"the chosen {kind}")
-    require_unique(names, f"chosen {kind}")
-    found = labels.get_indexer(names)
-    if (found < 0).any():
-        raise InputError(
-            f"The study lacks the {kind} {examples(names[found < 0])}. It has {examples(labels)}."
-        )
-    if not len(found):
-        raise InputError(f"No {kind} were chosen. Keep at least one.")
-    return found
-
-
-def _depth(depth: Any, values: np.ndarray, scale: str, samples: pd.DataFrame, notes: list[str]) -> np.ndarray:
-    obs = samples.index
-    if depth is None:
-        if scale != "counts":
-            return np.ones(len(obs))
-        found = sequencing_depth(values, "upper_quartile")
-        if (found > 0).all():
-            return found
-        notes.append(
-            f"The depth is the total count, since the upper quartile is 0 in {examples(obs[~(found > 0)])}."
-        )
-        return sequencing_depth(values, "total")
-    if not isinstance(depth, str):
-        found = values_by_name(depth, obs, "depth", "samples", notes)
-    elif depth in samples.columns:
-        found = pd.to_numeric(samples[depth], errors="coerce").to_numpy(dtype=float, na_value=np.nan)
-    else:
-        require_choice("depth", depth, [*DEPTH_METHODS, *samples.columns])
-        found = sequencing_depth(values, depth)
-    if (bad := ~(np.isfinite(found) & (found > 0))).any():
-        raise InputError(
-            f"The depth must be a positive number, but is not for samples {examples(obs[bad])}. "
-            "Correct it, or use depth='total'."
-        )
-    return found

@@ -1,30 +1,243 @@
-"""Labelled tables in and out."""
+"""Reading a labelled table from memory or from any supported file."""
 
+import csv
+import lzma
 import os
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import xarray as xr
 
-from bayes_cts.data.labels import as_labels
+from bayes_cts.data.labels import as_labels, names_a_label_column, pair_names
+from bayes_cts.data.layout import Grid, read_delimited, read_worksheet
+from bayes_cts.data.numbers import MISSING, decimal_mark, parse_numbers, pc, typed
+from bayes_cts.data.writing import unprotected, write_table
+from bayes_cts.errors import InputError, examples
+
+__all__ = ["TableSource", "read_numbers", "read_table", "write_table"]
 
 type TableSource = pd.DataFrame | str | os.PathLike[str]
 
+R_SUFFIXES = (".rds", ".rda", ".rdata")
+
 
 def read_table(
+    source: TableSource,
+    what: str = "the table",
+    *,
+    rows: pd.Index | None = None,
+    sheet: str | None = None,
+    notes: list[str] | None = None,
+) -> pd.DataFrame:
+    """Read a labelled table. Its index and column names are text, and may repeat.
+
+    Args:
+        source: A DataFrame, or the path of a delimited text file (also compressed), .xlsx, .parquet or .rds.
+        what: What to call the table in messages.
+        rows: The row labels that are expected. If another column than the first holds them, it is used.
+        sheet: The worksheet, where a workbook has several.
+        notes: A list that receives a sentence for anything skipped.
+    """
+    notes = [] if notes is None else notes
+    if isinstance(source, str | os.PathLike):
+        source = _load(Path(source).expanduser(), what, sheet, notes)
+    table = _from_grid(source, what, rows) if isinstance(source, Grid) else _from_memory(source, what, rows)
+    if not len(table):
+        raise InputError(f"There are no rows in {what}.")
+    return table
+
+
+def read_numbers(
     source: TableSource, what: str = "the table", *, notes: list[str] | None = None
 ) -> pd.DataFrame:
-    """Read a table whose first column labels its rows."""
+    """Read a labelled table as float64, with NaN for missing values. Any other text is an error."""
+    table = without_row_numbers(read_table(source, what, notes=notes), what)
+    if not table.shape[1]:
+        raise InputError(f"There are no columns of numbers in {what}. Check its separator and header.")
+    for j in text_columns(table):
+        text = pc.utf8_trim_whitespace(pa.array(table.iloc[:, j].astype("str")))
+        numbers = parse_numbers(text) if not pc.any(pc.match_substring(text, ",")).as_py() else None
+        if numbers is None:
+            cells = text.to_pylist()
+            bad = [i for i, cell in enumerate(cells) if cell and parse_numbers(text[i : i + 1]) is None]
+            worded = [i for i in bad if not re.fullmatch(r"[-+\d.,]*\d", cells[i])]
+            i = (worded or bad or [i for i, cell in enumerate(cells) if cell and "," in cell])[0]
+            raise InputError(
+                f"In {what}, row {table.index[i]!r} of column {table.columns[j]!r} holds {cells[i]!r}, which "
+                "is not a plain number. Correct it, leave it empty if it is missing, or remove the column."
+            )
+        table.isetitem(j, numbers.to_numpy(zero_copy_only=False))
+    values = table.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+    return pd.DataFrame(values, table.index.rename(None), table.columns, copy=False)
+
+
+def text_columns(table: pd.DataFrame) -> list[int]:
+    """Positions of the columns that are not stored as numbers."""
+    return [j for j, dtype in enumerate(table.dtypes.tolist()) if dtype.kind not in "iuf"]
+
+
+def worded_columns(table: pd.DataFrame) -> list[str]:
+    """Names of the columns that hold words and nothing like a number."""
+    columns = (table.iloc[:, j].dropna().astype("str") for j in text_columns(table))
+    number = r"\s*[-+(]?[.,]?\d[^A-DF-Za-df-z]*$"
+    return [str(c.name) for c in columns if not c.isin(MISSING).all() and not c.str.match(number).any()]
+
+
+def without_row_numbers(table: pd.DataFrame, what: str) -> pd.DataFrame:
+    """Label the rows of a numeric table by its first column, if that is text and the index merely counts."""
+    if table.shape[1] > 1 and 0 in text_columns(table) and _counts_rows(table.index):
+        first = table.iloc[:, 0]
+        if not _all_numbers(first):
+            return table.iloc[:, 1:].set_axis(as_labels(first, f"the first column of {what}"))
+    return table
+
+
+@contextmanager
+def _explained(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"Cannot read {what}: there is no file {path}.") from None
+    except UnicodeError:
+        raise InputError(
+            f"Cannot read {what}: {path} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8'), or "
+            "give it the suffix of its format, such as .xlsx or .csv.gz."
+        ) from None
+    except (
+        *(OSError, EOFError, ValueError, KeyError, NotImplementedError),
+        *(csv.Error, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    ) as error:
+        raise InputError(
+            f"Cannot read {what} from {path} ({error}). Check that the file is whole and that its suffix is right."
+        ) from error
+
+
+def _load(path: Path, what: str, sheet: str | None, notes: list[str]) -> Any:
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".ods", ".numbers", ".zip", ".h5ad", ".h5", ".mtx"):
+        raise InputError(f"Cannot read {what} from a {suffix} file. Save {path.name} as .csv, .tsv or .xlsx.")
+    if suffix in R_SUFFIXES:
+        return read_r_object(path, what)
+    with _explained(path, what):
+        if suffix in (".xlsx", ".xlsm"):
+            return read_worksheet(path, sheet, notes)
+        if suffix in (".parquet", ".pq"):
+            table = pd.read_parquet(path)
+            unlabelled = isinstance(table.index, pd.RangeIndex) and 0 in text_columns(table)
+            return table.set_index(table.columns[0]) if unlabelled and table.index.name is None else table
+        return read_delimited(path, notes)
+
+
+def read_r_object(path: Path, what: str) -> pd.DataFrame | xr.DataArray:
+    """Read the data frame, or the matrix or array with names, that an R file holds."""
+    import rdata
+
+    with _explained(path, what), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about classes with no Python twin, which are refused below
+        found = rdata.read_rds(path) if path.suffix.lower() == ".rds" else rdata.read_rda(path)
+    if isinstance(found, dict) and len(found) == 1:
+        (found,) = found.values()
+    if isinstance(found, pd.DataFrame):
+        return found
+    if isinstance(found, xr.DataArray) and all(dim in found.coords for dim in found.dims):
+        return found
+    content = f"several objects ({examples(found)})" if isinstance(found, dict) else "something else"
+    raise InputError(
+        f"{path.name} must hold one data frame, or one matrix with row and column names, but holds {content}. "
+        "In R, save it with saveRDS(as.matrix(x), file)."
+    )
+
+
+def _counts_rows(labels: pd.Index) -> bool:
+    """Whether unnamed labels are just the row numbers that R or pandas wrote."""
+    first = str(labels[0]) if len(labels) else ""
+    if labels.name or first not in ("0", "1"):
+        return False
+    return [str(label) for label in labels.tolist()] == [str(i + int(first)) for i in range(len(labels))]
+
+
+def _label_column(
+    labels: pd.Index, names: list[str], column: Callable[[int], Any], rows: pd.Index | None
+) -> int | None:
+    """Which column labels the rows, if `labels` do not. `column(j)` gives the values under `names[j]`."""
+
+    def matches(values: Any) -> int:
+        found = pd.Index(pd.Series(values).astype("str").dropna().str.strip().unique())
+        return 0 if rows is None else int((pair_names(rows, found) >= 0).sum())
+
+    def named() -> list[int]:
+        return [j for j, name in enumerate(names) if names_a_label_column(name)]
+
+    if rows is None:
+        if _counts_rows(labels):
+            return 0 if 0 in named() else None
+        misplaced = labels.name and not names_a_label_column(str(labels.name)) and _all_numbers(labels)
+        return next((j for j in named() if not _all_numbers(column(j))), None) if misplaced else None
+    # Row numbers can pass for numeric ids, so they lose to a column that is named as the ids.
+    own = len(rows) if rows.equals(labels) else matches(labels)
+    if own == len(rows):
+        return next((j for j in named() if matches(column(j)) == own), None) if _counts_rows(labels) else None
+    scores = [matches(column(j)) for j in range(len(names))]
+    best = [j for j, score in enumerate(scores) if score == max(scores) and score > max(own, len(rows) / 2)]
+    if len(best) == 1 and not rows.str.isdigit().all():
+        return best[0]
+    return next((j for j in named() if j in best), None)
+
+
+def _all_numbers(values: Any) -> bool:
+    return bool(pd.to_numeric(pd.Series(values), errors="coerce").notna().all())
+
+
+def _from_memory(source: Any, what: str, rows: pd.Index | None) -> pd.DataFrame:
+    if isinstance(source, xr.DataArray) and source.ndim in (1, 2):
+        source = source.to_pandas()
+    if isinstance(source, pd.Series):
+        source = source.to_frame("value" if source.name is None else source.name)
     if not isinstance(source, pd.DataFrame):
-        path = Path(source)
-        source = pd.read_csv(path, index_col=0, sep="\t" if ".tsv" in path.suffixes else ",")
-    return source.set_axis(as_labels(source.index, what)).set_axis(as_labels(source.columns, what), axis=1)
+        raise InputError(
+            f"Expected a pandas DataFrame or a path for {what}, not a {type(source).__name__}. "
+            "Everything is aligned by name, so its rows and columns need labels."
+        )
+    names = as_labels(source.columns, f"the header of {what}")
+    table = source.set_axis(names, axis=1)
+    if table.index.nlevels == 1:
+        j = _label_column(table.index, names.tolist(), lambda j: table.iloc[:, j], rows)
+        if j is not None:
+            table = table.set_index(names[j])
+    return table.set_axis(as_labels(table.index, f"the row names of {what}").rename(table.index.name))
 
 
-def read_numbers(source: TableSource, what: str, *, notes: list[str] | None = None) -> pd.DataFrame:
-    """Read a labelled table of numbers, as float64."""
-    return read_table(source, what).astype(float)
+def _from_grid(grid: Grid, what: str, rows: pd.Index | None) -> pd.DataFrame:
+    names = [name.strip() for name in grid.header]
+    columns = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in grid.columns]
+    used = [j for j, name in enumerate(names) if name or pc.any(pc.not_equal(columns[j], "")).as_py()]
+    names, columns = [names[j] for j in used], [columns[j] for j in used]
 
+    def restored(labels: Any) -> list[str]:
+        return [unprotected(label) for label in labels] if grid.separator else labels
 
-def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write a table."""
-    frame.to_csv(path)
+    names = restored(names)
+    first = pd.Index(restored(columns[0].to_pylist()), dtype="str", name=names[0] or None)
+    other = _label_column(first, names[1:], lambda j: restored(columns[j + 1].to_pylist()), rows)
+    chosen = 0 if other is None else other + 1
+    index = as_labels(restored(columns[chosen].to_pylist()), f"the row names of {what}")
+    kept = [j for j in range(len(names)) if j != chosen and (j or names[0])]
+    decimal = "." if grid.has_floats else decimal_mark([columns[j] for j in kept], grid.separator, what)
+    values = {}
+    for j in kept:
+        values[j] = typed(columns[j], decimal)
+        if values[j].dtype == "str":
+            values[j] = pd.Series(values[j]).map(lambda text: restored([text])[0], na_action="ignore").array
+    table = pd.DataFrame(values, index.rename(names[chosen] or None))
+    return table.set_axis(as_labels([names[j] for j in kept], f"the header of {what}"), axis=1)
