@@ -177,14 +177,14 @@ def _without_dates(genes: pd.Index, what: str, notes: list[str]) -> pd.Index:
     }
     if unclear := [name for name, symbol in symbols.items() if symbol is None]:
         raise InputError(
-            f"Excel seems to have turned gene names in {what} into dates: {examples(unclear)}. They cannot be "
-            "restored safely (1-Mar may be MARCH1 or MARC1). Correct them, or export the table again."
+            f"Excel seems to have turned gene names in {what} into dates: {examples(unclear)}. They "
+            "cannot be restored safely (1-Mar may be MARCH1 or MARC1). Correct them, or export the table "
+            "again."
         )
     if (genes[~dated] != genes[~dated].str.upper()).sum() > (~dated).sum() / 2:  # mouse symbols
         symbols = {name: str(symbol).capitalize() for name, symbol in symbols.items()}
-    notes.append(
-        f"Restored gene names that Excel turned into dates: {examples(f'{a} = {b}' for a, b in symbols.items())}."
-    )
+    shown = examples(f"{date} = {symbol}" for date, symbol in symbols.items())
+    notes.append(f"Restored gene names that Excel turned into dates: {shown}.")
     return pd.Index([symbols.get(name, name) for name in genes.tolist()], dtype="str")
 
 
@@ -193,7 +193,8 @@ def _summed(bulk: pd.DataFrame, scale: str | None, choice: str, what: str, notes
     if choice == "error" or scale is None:
         offer = " If the rows are parts of one gene, pass duplicate_genes='sum'." if scale else ""
         raise InputError(
-            f"These genes appear more than once in {what}: {examples(repeated)}. Give each row its own id.{offer}"
+            f"These genes appear more than once in {what}: {examples(repeated)}. "
+            f"Give each row its own id.{offer}"
         )
     notes.append(f"Added up the rows of {len(repeated)} repeated genes: {examples(repeated)}.")
     parts = bulk.loc[repeated]

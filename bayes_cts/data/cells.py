@@ -1,7 +1,7 @@
 """Summing single cells by condition, cell type and donor, a block of the matrix at a time."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from scipy import sparse
 from bayes_cts.data.labels import as_labels
 from bayes_cts.errors import InputError, examples, require_choice
 
-_BLOCK_ENTRIES = 20_000_000
+_BLOCK_ENTRIES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class CellSums:
 @contextmanager
 def open_anndata(
     source: Any, layer: str | None = None
-) -> Iterator[tuple[Any, pd.DataFrame, pd.Index, list[str]]]:
+) -> Generator[tuple[Any, pd.DataFrame, pd.Index, list[str]]]:
     """Yield the matrix, `obs`, the gene names and the other layers' names. A file's matrix stays on disk."""
     if hasattr(source, "obs_names"):
         layers = [name for name in source.layers if name is not None] + ["raw"] * (source.raw is not None)
@@ -78,10 +78,10 @@ def sum_cells(
         labelled = (type_of >= 0) & (donor_of >= 0) & (level_of >= 0)
         if not labelled.any():
             raise InputError(f"No cell has both a {cell_type!r} and a {donor!r} label.")
+        pairs = len(np.unique((donor_of * len(cell_types) + type_of)[labelled]))
         for argument, column, names in [("donor", donor, donors), ("cell_type", cell_type, cell_types)]:
-            if len(names) > max(labelled.sum() / 2, 1) and (
-                len(np.unique(donor_of * len(obs) + type_of)) < 2 * len(names)
-            ):
+            # One row for each donor and type is a pseudobulk, which is fine; one for each label is not.
+            if len(names) > max(labelled.sum() / 2, 1) and pairs < 2 * len(names) and pairs > 20:
                 raise InputError(
                     f"{argument}={column!r} has {len(names)} values for {labelled.sum()} cells, such as "
                     f"{examples(names, 3)}, so it seems to name cells. Pass the column of {argument} labels."
@@ -139,15 +139,17 @@ def _codes(obs: pd.DataFrame, column: str, argument: str) -> tuple[np.ndarray, p
     merged, names = pd.factorize(as_labels(labels.categories[named], f"the column {column!r}"))
     recoded = np.full(len(named) + 1, -1)
     recoded[np.flatnonzero(named)] = merged
-    return recoded[labels.codes.to_numpy()], names
+    return recoded[labels.codes.to_numpy()], pd.Index(names)
 
 
 def _blocks(matrix: Any) -> Iterator[tuple[slice, slice, Any]]:
     """Cut the matrix along the axis that it is stored by."""
     n_cells, n_genes = matrix.shape
     layout, everything = getattr(matrix, "format", None), slice(None)
-    length, width = (n_genes, n_cells) if layout == "csc" else (n_cells, n_genes)
-    step = max(1, _BLOCK_ENTRIES * (4 if layout else 1) // max(width, 1))
+    length, stored = n_genes if layout == "csc" else n_cells, n_cells * n_genes
+    if layout:
+        stored = matrix.nnz if sparse.issparse(matrix) else matrix.group["data"].shape[0]
+    step = max(1, _BLOCK_ENTRIES * length // max(stored, 1))
     matrix = matrix.tocsr() if layout not in (None, "csr", "csc") else matrix
     for start in range(0, length, step):
         part = slice(start, min(start + step, length))
@@ -168,34 +170,34 @@ def _accumulate(
         for _, _, block in _blocks(matrix):
             reads += block @ np.ones(block.shape[1])
     for rows, columns, block in _blocks(matrix):
-        block = block.astype(np.float64, copy=False) if not sparse.issparse(block) else _as_float(block)
         if not by_gene:
             reads[rows] = block @ np.ones(block.shape[1])
         _require_counts(block.data if sparse.issparse(block) else block.ravel(), reads[rows], layers)
         per_million = 1e6 / np.where(reads[rows] > 0, reads[rows], np.inf)
-        for total, labels, weights in [
-            (counts, group_of, np.ones(block.shape[0])),
-            (cpm, stratum_of, per_million),
-        ]:
-            present, codes = np.unique(labels[rows], return_inverse=True)
-            cells = np.arange(len(codes), dtype=np.int32)
-            members = sparse.csr_array((weights, (codes.astype(np.int32), cells)))
-            summed = members @ block
-            total[present, columns] += summed.toarray() if sparse.issparse(summed) else summed
+        _add_rows(counts[:, columns], block, group_of[rows], np.ones(block.shape[0]))
+        _add_rows(cpm[:, columns], block, stratum_of[rows], per_million)
     return counts, cpm, reads
 
 
-def _as_float(block: Any) -> Any:
-    # scipy's astype sorts the indices first, which takes longer than all the sums.
-    layout = sparse.csc_array if block.format == "csc" else sparse.csr_array
-    return layout((block.data.astype(np.float64), block.indices, block.indptr), shape=block.shape)
+def _add_rows(total: np.ndarray, block: Any, labels: np.ndarray, weights: np.ndarray) -> None:
+    """Add each row of the block, times its weight, to the row of `total` that its label names."""
+    if not sparse.issparse(block):
+        present, codes = np.unique(labels, return_inverse=True)
+        total[present] += sparse.csr_array((weights, (codes, np.arange(len(codes))))) @ block
+    elif block.format == "csc":
+        entries = (block.data * weights[block.indices], labels[block.indices], block.indptr)
+        total += sparse.csc_array(entries, shape=total.shape).toarray()  # which sums repeated entries
+    else:
+        lengths = np.diff(block.indptr)
+        places = np.repeat(labels * total.shape[1], lengths) + block.indices
+        np.add.at(total.reshape(-1, copy=False), places, np.repeat(weights, lengths) * block.data)
 
 
 def _require_counts(values: np.ndarray, reads: np.ndarray, layers: list[str]) -> None:
     """Refuse scaled, logged or normalised values. Expected counts, which are often whole, pass."""
     if not values.size:
         return
-    sample = values[:: max(1, values.size // 100_000)]
+    sample = values[:: max(1, values.size // 10_000)]
     sample, reads = sample[sample != 0], reads[reads > 0]
     fractional = sample.size > 0 and np.mean(sample != np.rint(sample)) > 0.9
     if not values.min() >= 0 or not np.isfinite(reads).all():

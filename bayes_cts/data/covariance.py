@@ -76,8 +76,8 @@ def _weights(cells: np.ndarray, notes: list[str]) -> np.ndarray:
     kept = np.where(cells >= least, cells, 0)
     if few := int(((cells > 0) & (kept == 0)).sum()):
         notes.append(
-            f"Left out of the covariance, but not the profile, where a donor has fewer than {np.ceil(least):.0f} "
-            f"cells of a type: {few} of {(cells > 0).sum()} pairs."
+            f"Donor and cell type pairs with fewer than {np.ceil(least):.0f} cells ({few} of "
+            f"{(cells > 0).sum()}) count toward the profile, but not the covariance."
         )
     usual = np.array([np.median(row[row > 0]) if row.any() else 1 for row in kept])
     return np.minimum(kept / usual[:, None], 1)

@@ -99,8 +99,8 @@ def _refuse_transposed(fractions: pd.DataFrame, bulk: pd.DataFrame) -> None:
 def require_present(fractions: pd.DataFrame) -> None:
     if (absent := ~fractions.to_numpy().any(0)).any():
         raise InputError(
-            f"The cell types {examples(fractions.columns[absent])} have a fraction of 0 in every sample, so the "
-            "bulk says nothing about them. Remove those columns, or merge them into a related type."
+            f"The cell types {examples(fractions.columns[absent])} have a fraction of 0 in every sample, "
+            "so the bulk says nothing about them. Remove those columns, or merge them into a related type."
         )
 
 
@@ -152,7 +152,7 @@ def align_error(source: Any, fractions: pd.DataFrame, notes: list[str]) -> pd.Da
     values = np.broadcast_to(values, fractions.shape)
     if (bad := ~(np.isfinite(values) & (values >= 0)).all(0)).any():
         raise InputError(
-            f"fraction_error is a standard deviation on the natural-log scale, such as 0.3, but it is negative "
-            f"or missing for {examples(cell_types[bad])}."
+            f"fraction_error is a standard deviation on the natural-log scale, such as 0.3, but it is "
+            f"negative or missing for {examples(cell_types[bad])}."
         )
     return pd.DataFrame(values, obs, cell_types, copy=True)

@@ -21,7 +21,7 @@ def as_labels(values: Any, what: str) -> pd.Index:
         stripped = values.str.strip().rename(None)
         if (stripped != "").all() and stripped.str.isascii().all():
             return stripped
-    names = [_text(value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
+    names = [_text(value) for value in (values.tolist() if isinstance(values, pd.Index) else values)]
     if "" in names:
         raise InputError(
             f"Name number {names.index('') + 1} in {what} is blank or missing. Name it or remove it. "
@@ -35,7 +35,7 @@ def _text(value: Any) -> str:
         return unicodedata.normalize("NFC", value.strip())
     if pd.isna(value):
         return ""
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    return str(int(value)) if isinstance(value, float | np.floating) and value.is_integer() else str(value)
 
 
 def require_unique(labels: pd.Index, what: str) -> None:

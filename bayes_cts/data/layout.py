@@ -13,10 +13,11 @@ from itertools import batched, chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+from pyarrow import csv as arrow_csv
 
 from bayes_cts.data.labels import names_a_label_column
+from bayes_cts.data.numbers import pc
 from bayes_cts.errors import InputError, examples, require_choice
 
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -46,7 +47,31 @@ def read_delimited(path: Path, notes: list[str]) -> Grid:
         if separator == " ":
             lines = (line.strip() for line in lines)
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        return _grid(((reader.line_num, cells) for cells in reader), separator, path.name, notes)
+        rows = ((reader.line_num, cells) for cells in reader)
+        return _grid(rows, separator, path, notes)
+
+
+def _plain_columns(path: Path, separator: str, line: int, header: list[str]) -> list[pa.ChunkedArray] | None:
+    """Read all below the header at once, or return None if some row needs a closer look."""
+    if separator in ("", " ") or not path.is_file():
+        return None
+    names = [str(j) for j in range(len(header))]
+    try:
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            table = arrow_csv.read_csv(
+                file,
+                arrow_csv.ReadOptions(
+                    skip_rows=line, column_names=names, use_threads=False, block_size=2**24
+                ),
+                arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+    except pa.ArrowInvalid:
+        return None
+    labels = pc.utf8_trim_whitespace(table[0])
+    odd = pc.or_(pc.is_in(labels, pa.array(["", header[0]])), pc.starts_with(labels, "#"))
+    padded = any(pc.any(pc.starts_with(column, " ")).as_py() for column in table.columns)
+    return None if padded or pc.any(odd).as_py() else table.columns
 
 
 def read_worksheet(path: Path, sheet: str | None, notes: list[str]) -> Grid:
@@ -61,8 +86,8 @@ def read_worksheet(path: Path, sheet: str | None, notes: list[str]) -> Grid:
             tables = [page.title for page in book.worksheets if _holds_table(page)] or titles[:1]
             if len(tables) > 1:
                 raise InputError(
-                    f"{path.name} has tables on several sheets: {examples(tables)}. Save the one you want in a "
-                    "file of its own, or pass read_table(path, sheet=...)."
+                    f"{path.name} has tables on several sheets: {examples(tables)}. Save the one you want "
+                    "in a file of its own, or pass read_table(path, sheet=...)."
                 )
             sheet = tables[0]
             if len(titles) > 1:
@@ -75,7 +100,7 @@ def read_worksheet(path: Path, sheet: str | None, notes: list[str]) -> Grid:
                 kinds.update(map(type, row))
                 yield number, [_shown(value) for value in row]
 
-        return replace(_grid(rows(), "", path.name, notes), has_floats=float in kinds)
+        return replace(_grid(rows(), "", path, notes), has_floats=float in kinds)
     finally:
         book.close()
 
@@ -92,20 +117,29 @@ def _shown(value: Any) -> str:
 
 
 def _separator(head: list[str]) -> str:
-    """The separator that splits the most lines into one number of fields."""
+    """The separator that follows a corner such as "gene", or else splits the most lines alike."""
     if head and (stated := re.fullmatch(r'"?sep=(.)"?[\r\n]*', head[0])):
         return stated[1]
     lines = [line for line in head if line.strip() and not line.startswith("#")]
 
-    def agreement(separator: str) -> float:
-        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        widths = [len(cells) for cells in rows if len(cells) > 1]
-        usual = Counter(widths).most_common(1)
-        return usual[0][1] + (len(widths) - usual[0][1]) / 2 if usual else 0
+    def split(separator: str) -> list[list[str]]:
+        return [
+            cells for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True) if len(cells) > 1
+        ]
 
-    best = max("\t;,|", key=agreement)
+    def agreement(separator: str) -> float:
+        widths = Counter(len(cells) for cells in split(separator))
+        return (widths.total() + max(widths.values(), default=0)) / 2
+
+    def merit(separator: str) -> tuple[bool, float]:
+        corners = (cells[0] for cells in split(separator)[:1])
+        return any(names_a_label_column(c) and not set(c) & set("\t;,|") for c in corners), agreement(
+            separator
+        )
+
+    best = max("\t;,|", key=merit)
     quoted_names = bool(lines) and all(re.match(r'"[^"]*" ', line) for line in lines[1:]) and len(lines) > 1
-    if not quoted_names and agreement(best) >= min(2, len(lines)):
+    if merit(best)[0] or (not quoted_names and agreement(best) >= min(2, len(lines))):
         return best
     return " " if agreement(" ") > len(lines) / 2 else best
 
@@ -114,7 +148,8 @@ def _filled(cells: list[str]) -> list[int]:
     return [i for i, cell in enumerate(cells) if cell.strip()]
 
 
-def _grid(rows: Iterable[Row], separator: str, name: str, notes: list[str]) -> Grid:
+def _grid(rows: Iterable[Row], separator: str, path: Path, notes: list[str]) -> Grid:
+    name = path.name
     rows = (row for row in rows if any(cell.strip() for cell in row[1]))
     head = list(islice(rows, _HEAD))
     gct = None
@@ -142,16 +177,9 @@ def _grid(rows: Iterable[Row], separator: str, name: str, notes: list[str]) -> G
             "Give each column a name, and quote any value that contains the separator."
         )
     header = header[:width]
-    body = _rectangle(chain(head[start + 1 :], rows), header, name, notes)
-    blocks = [
-        pa.array(block, pa.list_(pa.string(), width)).values for block in batched(body, 1 + 200_000 // width)
-    ]
-    # Transposing a block at a time keeps the work in the cache, and the strings out of Python's memory.
-    blocks = [cells.take(np.arange(len(cells)).reshape(-1, width).T.ravel()) for cells in blocks]
-    columns = [
-        pa.chunked_array([b.slice(j * (len(b) // width), len(b) // width) for b in blocks], pa.string())
-        for j in range(width)
-    ]
+    columns = _plain_columns(path, separator, line, header)
+    if columns is None:
+        columns = _transposed(_rectangle(chain(head[start + 1 :], rows), header, name, notes), width)
     if gct:
         genes, _, annotation_columns, annotation_rows = gct
         kept = [0, *range(1 + annotation_columns, width)]
@@ -159,6 +187,15 @@ def _grid(rows: Iterable[Row], separator: str, name: str, notes: list[str]) -> G
         if len(columns[0]) != genes:
             raise InputError(f"{name} declares {genes} genes but has {len(columns[0])}. Is it cut short?")
     return Grid(header, columns, separator)
+
+
+def _transposed(rows: Iterable[list[str]], width: int) -> list[pa.ChunkedArray]:
+    """Work a block at a time, which keeps millions of strings out of Python's memory."""
+    columns: list[list[pa.Array]] = [[] for _ in range(width)]
+    for block in batched(rows, 1 + 200_000 // width):
+        for column, cells in zip(columns, zip(*block)):
+            column.append(pa.array(cells, pa.string()))
+    return [pa.chunked_array(column, pa.string()) for column in columns]
 
 
 def _find_header(rows: list[list[str]]) -> tuple[int, int]:
@@ -169,9 +206,11 @@ def _find_header(rows: list[list[str]]) -> tuple[int, int]:
     most = max(len(_filled(cells)) for cells in data if len(cells) == width)
     for i, cells in enumerate(rows[:-1]):
         filled = _filled(cells)
-        if len(cells) == width and (
-            len(filled) >= most or (len(filled) == most - 1 and not cells[0].strip())
-        ):
+        corner = cells[0].strip()
+        worded_next = names_a_label_column(rows[i + 1][0]) and not any(map(_NUMBER.fullmatch, rows[i + 1]))
+        if corner and worded_next and not names_a_label_column(corner):
+            continue
+        if len(cells) == width and (len(filled) >= most or (len(filled) == most - 1 and not corner)):
             return i, width
         sparse = len(filled) <= 2 and len(filled) < most - 1
         prose = len(filled) == 1 and (len(cells) == width or " " in cells[filled[0]].strip())

@@ -36,6 +36,8 @@ def decimal_mark(columns: Sequence[Any], separator: str, name: str) -> str:
     """Decide between "." and "," from the values that can be read in only one way."""
     comma_seen, unsure, mixed = False, [], False
     for column in columns:
+        if pc.all(pc.ascii_is_decimal(column)).as_py():
+            continue
         marked = column.filter(pc.or_(pc.match_substring(column, "."), pc.match_substring(column, ",")))
         if not len(marked):
             continue
@@ -58,13 +60,15 @@ def decimal_mark(columns: Sequence[Any], separator: str, name: str) -> str:
     if doubtful:
         raise InputError(
             f"In {name}, {doubtful!r} could have a decimal mark or a thousands separator, and no other value "
-            "settles it. Save the file with commas between fields, decimal points and no thousands separators."
+            "settles it. Save it with commas between fields, decimal points and no thousands separators."
         )
     return "."
 
 
 def parse_numbers(text: Any, decimal: str = ".") -> Any:
     """Return the column as integers or floats, or None if any value is not a number."""
+    if pc.all(pc.ascii_is_decimal(text)).as_py() and pc.max(pc.binary_length(text)).as_py() < 16:
+        return text.cast(pa.int64())  # counts, by far the commonest case
     text = without_missing(text)
     if decimal == "." and (plain := _cast(text)) is not None:
         return plain
@@ -89,7 +93,7 @@ def _cast(text: Any) -> Any:
 
 
 def typed(text: Any, decimal: str) -> Any:
-    """Return numbers or booleans where the whole column is such, and otherwise text. Ids like 007 stay text."""
+    """Return numbers or booleans if the whole column is such, or else text. Ids like 007 stay text."""
     numbers = parse_numbers(text, decimal)
     if numbers is not None and not _looks_like_ids(text):
         return numbers.to_numpy(zero_copy_only=False)
@@ -101,4 +105,7 @@ def typed(text: Any, decimal: str) -> Any:
 
 def _looks_like_ids(text: Any) -> bool:
     """Leading zeros, more digits than a float holds, or a plate well such as 1E5."""
-    return _any(pc.match_substring_regex(text, r"^(0\d+|\d{16,}|\d+E\d+)$"))
+    suspect = pc.or_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 15))
+    if not pc.all(pc.ascii_is_decimal(text)).as_py():
+        suspect = pc.or_(suspect, pc.ascii_is_upper(text))
+    return _any(pc.match_substring_regex(text.filter(suspect), r"^(0\d+|\d{16,}|\d+E\d+)$"))

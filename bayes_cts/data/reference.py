@@ -117,7 +117,7 @@ class Reference:
             ]:
                 own[..., absent] = np.asarray(shared)[..., absent]
             notes.append(
-                f"This condition has no cells of {examples(cell_types[absent])}: they keep the pooled profile."
+                f"The pooled profile stands in for {examples(cell_types[absent])}, with no cells here."
             )
         self = cls.__new__(cls)
         self.profile = pd.DataFrame(profile, genes, cell_types)
@@ -134,8 +134,8 @@ class Reference:
     def merge_types(self, mapping: Mapping[str, Sequence[str]]) -> Self:
         """Merge related types, as in `{"T": ["CD4T", "CD8T"]}`.
 
-        With donor-level counts this equals relabelling the cells. Without them, the members' CPM are averaged,
-        weighted by their reads if known, and the covariance follows to first order.
+        With donor-level counts this equals relabelling the cells. Without them, the members' CPM are
+        averaged, weighted by their reads if known, and the covariance follows to first order.
         """
         return self._merged(mapping, None)
 
@@ -172,7 +172,7 @@ class Reference:
         return merged
 
     def to_dataset(self, summary_only: bool = False) -> xr.Dataset:
-        """The reference in a form that netCDF and zarr store exactly. `summary_only` omits the donors' data."""
+        """The reference as netCDF and zarr store it exactly. `summary_only` omits the donors' data."""
         coords = _coords(gene=self.genes, cell_type=self.cell_types, other_cell_type=self.cell_types)
         variables, about = {}, []
         for i, (level, part) in enumerate([(None, self), *self.conditions.items()]):

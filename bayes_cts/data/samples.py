@@ -77,13 +77,16 @@ def _encode(column: pd.Series) -> dict[str, Any]:
         levels = _encode(column.cat.categories.to_series())
         return {"levels": levels, "ordered": bool(column.cat.ordered), "codes": column.cat.codes.tolist()}
 
+    if isinstance(column.dtype, pd.IntervalDtype):  # the levels that pandas.cut makes
+        bins = pd.IntervalIndex(column)
+        return {"closed": bins.closed, "ends": [_encode(end.to_series()) for end in (bins.left, bins.right)]}
+
     def plain(value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
         return value if isinstance(value, str | int | float) else str(value)
 
     values = [None if absent else plain(value) for value, absent in zip(column.tolist(), column.isna())]
-    dtype = "str" if isinstance(column.dtype, pd.IntervalDtype) else str(column.dtype)
-    return {"dtype": dtype, "values": values}
+    return {"dtype": str(column.dtype), "values": values}
 
 
 def samples_from_json(text: str, obs: pd.Index) -> pd.DataFrame:
@@ -92,6 +95,9 @@ def samples_from_json(text: str, obs: pd.Index) -> pd.DataFrame:
 
 
 def _decode(column: dict[str, Any]) -> pd.Series:
+    if "ends" in column:
+        left, right = map(_decode, column["ends"])
+        return pd.Series(pd.IntervalIndex.from_arrays(left, right, column["closed"]))
     if "levels" in column:
         levels = pd.Index(_decode(column["levels"]))
         return pd.Series(pd.Categorical.from_codes(column["codes"], levels, ordered=column["ordered"]))

@@ -9,20 +9,19 @@ UNITS = {"counts": "log2(CPM + 1)", "linear": "log2(x + 1)", "log2": "log2, as g
 
 _LOGS_STAY_BELOW = 25  # 2^25 reads of one gene
 _LOGS_NEVER_REACH = 50
-_MANY_GENES = 1000
+_MANY_GENES = 200
 
 
 def check_scale(bulk: pd.DataFrame, scale: str, *, notes: list[str] | None = None) -> None:
     """Raise InputError if the values of a gene x sample table contradict the declared scale."""
     require_choice("scale", scale, UNITS)
-    notes = [] if notes is None else notes
     values = bulk.to_numpy()
     missing = np.isnan(values)
     if (empty := missing.all(0)).any():
         raise InputError(f"These samples have no values: {examples(bulk.columns[empty])}. Remove them.")
-    if missing.any():
+    if notes is not None and missing.any():
         genes = bulk.index[missing.any(1)]
-        notes.append(f"{missing.sum()} values of the bulk are missing, in genes {examples(genes)}.")
+        notes.append(f"The bulk has missing values, {missing.sum()} in all, in genes {examples(genes)}.")
     low, high = np.nanmin(values), np.nanmax(values)
     if np.isinf([low, high]).any():
         raise InputError(
@@ -49,20 +48,20 @@ def check_scale(bulk: pd.DataFrame, scale: str, *, notes: list[str] | None = Non
             f"These samples are zero for every gene: {examples(bulk.columns[sums == 0])}. Remove them."
         )
     if scale == "counts" and not whole:
-        _check_expected_counts(values, sums, high, notes)
-    if scale == "linear" and high < _LOGS_STAY_BELOW and len(values) >= _MANY_GENES / 5:
+        _check_expected_counts(values, sums, high)
+    if scale == "linear" and high < _LOGS_STAY_BELOW and len(values) >= _MANY_GENES:
         raise InputError(
-            f"scale='linear', but no value of {len(values)} genes exceeds {high:.3g}, so they look like logs. "
-            "Use scale='log2'."
+            f"scale='linear', but no value of {len(values)} genes exceeds {high:.3g}, so they look like "
+            "logs. Use scale='log2'."
         )
-    if scale == "linear" and whole and len(values) >= _MANY_GENES / 5 and sums.max() > 1.5 * sums.min():
+    if scale == "linear" and whole and len(values) >= _MANY_GENES and sums.max() > 1.5 * sums.min():
         raise InputError(
             f"scale='linear', but the values are whole numbers whose sums run from {sums.min():.3g} to "
             f"{sums.max():.3g}, like raw counts. Use scale='counts'."
         )
 
 
-def _check_expected_counts(values: np.ndarray, sums: np.ndarray, high: float, notes: list[str]) -> None:
+def _check_expected_counts(values: np.ndarray, sums: np.ndarray, high: float) -> None:
     """RSEM and salmon split only the ambiguous reads, so many of their small counts are still whole."""
     small = values[(values > 0) & (values < 1000)]
     share_whole = np.mean(small == np.rint(small)) if small.size else 0.0
@@ -74,12 +73,11 @@ def _check_expected_counts(values: np.ndarray, sums: np.ndarray, high: float, no
     remedy = "like TPM, CPM or FPKM. Pass the raw counts, or use scale='linear'."
     if np.allclose(sums, 1e6, rtol=0.01) or (len(sums) > 2 and np.allclose(sums, sums[0], rtol=1e-4)):
         raise InputError(f"scale='counts', but every sample sums to about {sums[0]:,.0f}, {remedy}")
-    if share_whole < 0.03 and np.median(sums) < 2e6:
-        if len(values) >= _MANY_GENES:
-            raise InputError(
-                f"scale='counts', but hardly any value is a whole number and the sums are low, {remedy}"
-            )
-        notes.append("Hardly any count is a whole number. If the values are TPM or CPM, use scale='linear'.")
+    if share_whole < 0.03 and small.size >= 200 and np.median(sums) < 2e6:
+        raise InputError(
+            f"scale='counts', but hardly any value is a whole number, {remedy} "
+            "If they are estimated counts, round them."
+        )
 
 
 def to_linear(bulk: pd.DataFrame, scale: str, library_size: pd.Series | None = None) -> pd.DataFrame:

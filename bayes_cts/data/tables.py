@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -102,7 +102,7 @@ def without_row_numbers(table: pd.DataFrame, what: str) -> pd.DataFrame:
 
 
 @contextmanager
-def _explained(path: Path, what: str) -> Iterator[None]:
+def _explained(path: Path, what: str) -> Generator[None]:
     try:
         yield
     except InputError:
@@ -115,11 +115,12 @@ def _explained(path: Path, what: str) -> Iterator[None]:
             "give it the suffix of its format, such as .xlsx or .csv.gz."
         ) from None
     except (
-        *(OSError, EOFError, ValueError, KeyError, NotImplementedError),
+        *(OSError, EOFError, ValueError, LookupError, NotImplementedError),
         *(csv.Error, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
     ) as error:
         raise InputError(
-            f"Cannot read {what} from {path} ({error}). Check that the file is whole and that its suffix is right."
+            f"Cannot read {what} from {path} ({error}). "
+            "Check that the file is whole and that its suffix is right."
         ) from error
 
 
@@ -154,8 +155,8 @@ def read_r_object(path: Path, what: str) -> pd.DataFrame | xr.DataArray:
         return found
     content = f"several objects ({examples(found)})" if isinstance(found, dict) else "something else"
     raise InputError(
-        f"{path.name} must hold one data frame, or one matrix with row and column names, but holds {content}. "
-        "In R, save it with saveRDS(as.matrix(x), file)."
+        f"{path.name} must hold one data frame, or one matrix with row and column names, but holds "
+        f"{content}. In R, save it with saveRDS(as.matrix(x), file)."
     )
 
 
@@ -183,7 +184,10 @@ def _label_column(
         if _counts_rows(labels):
             return 0 if 0 in named() else None
         misplaced = labels.name and not names_a_label_column(str(labels.name)) and _all_numbers(labels)
-        return next((j for j in named() if not _all_numbers(column(j))), None) if misplaced else None
+        for j in named() if misplaced else []:
+            if pd.Series(column(j)).is_unique and not _all_numbers(column(j)):
+                return j
+        return None
     # Row numbers can pass for numeric ids, so they lose to a column that is named as the ids.
     own = len(rows) if rows.equals(labels) else matches(labels)
     if own == len(rows):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ def unprotected(label: str) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Generator[Path]:
     """Yield a path to write to, which replaces `path` only once it is whole."""
     partial = path.with_name(f".partial{os.getpid()}.{path.name}")
     try:
@@ -52,15 +52,18 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str], *, protect: b
     """Write a table as .csv or .tsv (also compressed), .xlsx or .parquet, for `read_table` or a spreadsheet.
 
     The index becomes the first columns, unless it is unnamed row numbers. In .csv and .tsv, a label that a
-    spreadsheet would run or convert (=A1, SEPT2, 007) gets an apostrophe in front, which `read_table` removes;
-    `protect=False` leaves that out. The other formats hold labels as text without it.
+    spreadsheet would run or convert (=A1, SEPT2, 007) gets an apostrophe in front, which `read_table`
+    removes; `protect=False` leaves that out. The other formats hold labels as text without it.
     """
     path = Path(path).expanduser()
     suffix = (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
     require_choice("The file's suffix", suffix, [".csv", ".tsv", ".txt", ".xlsx", ".parquet"])
     if frame.columns.nlevels > 1:
         raise InputError("The table's columns have several levels. Give each column one name.")
-    if frame.index.names != [None] or frame.index.dtype.kind != "i":
+    # In a table of numbers alone, integers other than a plain count of the rows may be ids.
+    numbered = frame.index.names == [None] and frame.index.dtype.kind == "i"
+    has_labels = any(dtype.kind == "O" for dtype in frame.dtypes)
+    if not (numbered and (has_labels or frame.index.equals(pd.RangeIndex(len(frame))))):
         names = [
             name or ("" if frame.index.nlevels == 1 else f"level_{i}")
             for i, name in enumerate(frame.index.names)
@@ -108,6 +111,7 @@ def _write_workbook(flat: pd.DataFrame, path: Path) -> None:
         if isinstance(value, int | float | np.number | np.bool_) and np.isfinite(value):
             return value
         if ILLEGAL_CHARACTERS_RE.search(str(value)):
+            sheet.close()
             raise InputError(
                 f"A worksheet cannot hold the control character in {value!r}. Use .csv or .parquet."
             )

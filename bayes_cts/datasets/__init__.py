@@ -5,7 +5,7 @@ cells come from other donors. `covid/README.md` gives the source and the licence
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -46,11 +46,11 @@ def covid_study(*, repeated: bool = False) -> Study:
 
 
 def covid_cells() -> "AnnData":
-    """Raw counts of single cells from donors who are not in the bulk, with `cell_type`, `donor` and `condition`."""
+    """Raw counts of cells from donors who are not in the bulk, with `cell_type`, `donor` and `condition`."""
     import anndata
 
-    cells = anndata.read_h5ad(covid_files()["cells"])
-    cells.X = cells.X.astype(np.float32)  # ty: ignore[unresolved-attribute]
+    cells: Any = anndata.read_h5ad(covid_files()["cells"])
+    cells.X = cells.X.astype(np.float32)  # stored narrow, which would overflow in arithmetic
     return cells
 
 
