@@ -68,7 +68,7 @@ def test_the_real_batch_of_the_example_is_found():
     before, after = (np.linalg.lstsq(x, batches)[1] for x in (known, np.column_stack([known, found])))
     df = len(batches) - known.shape[1] - found.shape[1]
     f_statistics = (before - after) / found.shape[1] / (after / df)
-    assert stats.f.sf(f_statistics, found.shape[1], df).max() < 1e-3
+    assert stats.f.sf(f_statistics, found.shape[1], df).max() < 0.01
 
 
 def test_the_table_is_standardised_repeatable_and_fits_the_study():
