@@ -42,5 +42,5 @@ def add_q_values(table: pd.DataFrame, method: str = "bh") -> pd.DataFrame:
 
 def _null_share(p: np.ndarray) -> float:
     # With no p-value above 0.5 the paper's formula is 0, and would make every test a discovery.
-    nulls = max(np.sum(p == 1) + 2 * np.sum((p > 0.5) & (p < 1)), 1)
+    nulls = max(np.sum(p == 1) + 2 * np.sum((p > 0.5) & (p < 1)), 2)
     return min(1.0, nulls / len(p))
