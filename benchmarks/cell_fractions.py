@@ -69,13 +69,10 @@ def speed() -> None:
     rng = np.random.default_rng(0)
     signature = pd.DataFrame(rng.lognormal(3, 1.5, (20_000, 1)) * rng.lognormal(0, 1, (20_000, 12)))
     bulk = signature @ rng.dirichlet(np.full(12, 3), 600).T * rng.lognormal(0, 0.4, (20_000, 600))
-    for method in ("icedt", "nnls", "svr"):
+    for method, n_samples in [("icedt", 600), ("nnls", 600), ("svr", 60)]:
         start = time.process_time()
-        estimate_fractions(bulk, signature, scale="linear", method=method)
-        print(
-            f"{method}, 20,000 genes x 600 samples x 12 types: {time.process_time() - start:.1f} s",
-            flush=True,
-        )
+        estimate_fractions(bulk.iloc[:, :n_samples], signature, scale="linear", method=method)
+        print(f"{method}, 20,000 genes x {n_samples} samples x 12 types: {time.process_time() - start:.1f} s")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import sparse
 
 from bayes_cts import InputError, Reference, Study, datasets
@@ -228,7 +230,7 @@ def test_an_absent_type_keeps_its_column_and_is_noted(signature):
 def test_bad_input_names_its_cause(study, reference, signature, estimate):
     bulk = study.bulk
     hollow = bulk.assign(hollow=bulk.iloc[:, 0].where(~bulk.index.isin(estimate.markers.index), 0))
-    for values, given, options, message in [
+    for values, source, options, message in [
         (
             bulk.set_axis([f"ENSG{i:011}" for i in range(len(bulk))]),
             reference,
@@ -251,7 +253,7 @@ def test_bad_input_names_its_cause(study, reference, signature, estimate):
         (bulk, reference, {"cell_sizes": [1, 1, 0, 1, 1]}, "'CD8T'"),
     ]:
         with pytest.raises(InputError, match=message):
-            quick(values, given, **options)
+            quick(values, source, **options)
 
 
 def test_check_markers_speaks_only_when_many_changed(study, estimate):
@@ -269,3 +271,15 @@ def test_check_markers_speaks_only_when_many_changed(study, estimate):
     assert "20 of the 50 tested markers of 'Mono'" in note
     (note,) = check_markers(list(markers.index), table(markers.index[::5]))
     assert f"of the {len(markers)} tested marker genes" in note
+
+
+@pytest.mark.parametrize("method", ["icedt", "nnls", "svr"])
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(st.integers(0, 10**6), st.integers(2, 4))
+def test_a_tiny_signature_full_of_zeros_gives_finite_results(method, seed, n_types):
+    rng = np.random.default_rng(seed)
+    signature = pd.DataFrame(np.repeat(np.eye(n_types), 3, axis=0) * rng.uniform(200, 900, (3 * n_types, 1)))
+    bulk = pd.DataFrame(rng.poisson(signature @ rng.dirichlet(np.full(n_types, 3), 2).T))
+    found = quick(bulk, signature, method=method)
+    assert found.fractions.sum(axis=1).to_numpy() == pytest.approx(1)
+    assert np.isfinite(found.error).all(axis=None)
