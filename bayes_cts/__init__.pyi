@@ -2,3 +2,17 @@ from . import datasets as datasets
 from .data.reference import Reference as Reference
 from .data.study import Study as Study
 from .errors import InputError as InputError
+from .analysis.diagnostics import diagnose as diagnose
+from .analysis.expression import expression as expression
+from .analysis.expression import expression_draws as expression_draws
+from .analysis.expression import to_anndata as to_anndata
+from .analysis.restore import model_of as model_of
+from .analysis.restore import study_of as study_of
+from .inference.model import FitWarning as FitWarning
+from .inference.result import load as load
+from .inference.result import save as save
+from .models.base import Model as Model
+from .models.bmind import BMIND as BMIND
+from .models.priors import Prior as Prior
+from .analysis.differential import differential as differential
+from .models.carseq import CARseq as CARseq

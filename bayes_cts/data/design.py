@@ -203,7 +203,7 @@ def _parse(formula: str | None, samples: pd.DataFrame, name: str) -> list[tuple[
         return []
     try:
         parsed = Formula.from_spec(formula.strip().removeprefix("~"))
-        terms = [tuple(factor.expr for factor in term.factors) for term in parsed]  # ty: ignore[not-iterable]
+        terms = [tuple(factor.expr for factor in term.factors) for term in parsed]
     except (FormulaicError, AttributeError, SyntaxError) as error:
         raise InputError(f'{name} must be a formula such as "~ condition + age", not {formula!r}.') from error
     terms = [term for term in terms if term != ("1",)]

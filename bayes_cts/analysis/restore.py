@@ -1,0 +1,97 @@
+"""From a result back to its study, its model and each gene's draws."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_cts.data.reference import Reference
+from bayes_cts.data.study import Study
+from bayes_cts.errors import InputError, examples
+from bayes_cts.inference.blocks import Task, block_slices, map_blocks, resolve_cores
+from bayes_cts.inference.model import select_genes
+from bayes_cts.inference.result import STATUS, record_of, require_result
+
+
+def study_of(idata: xr.DataTree) -> Study:
+    """The study that a result was fitted to, with all of its genes."""
+    require_result(idata)
+    return Study.from_dataset(idata["study"].to_dataset())
+
+
+def model_of(idata: xr.DataTree) -> Any:
+    """The model that gave a result, with the settings that it learned."""
+    from bayes_cts.models import bmind, carseq, countmind  # noqa: F401  (registers the classes)
+    from bayes_cts.models.base import MODEL_CLASSES
+
+    record = record_of(idata, "model")
+    if record["class"] not in MODEL_CLASSES:
+        raise InputError(f"This result is from your own model {record['class']}. Define or import that class first.")
+    reference = Reference.from_dataset(idata["reference"].to_dataset()) if "reference" in idata.children else None
+    model = MODEL_CLASSES[record["class"]](study_of(idata), reference, priors=record["priors"], **record["arguments"])
+    model = model.with_learned(record["learned"])
+    model.priors = record["resolved_priors"]
+    return model
+
+
+def genes_of(idata: xr.DataTree, genes: str | Iterable[str] | None = None) -> pd.Index:
+    """The result's genes, or a checked choice among them."""
+    require_result(idata)
+    return select_genes(pd.Index(idata[STATUS]["gene"].to_numpy(), dtype="str", name="gene"), genes, "the result")
+
+
+def fitted_genes(idata: xr.DataTree, genes: str | Iterable[str] | None = None) -> pd.Index:
+    """The genes that have draws. Asking by name for one that has none is an error."""
+    chosen = genes_of(idata, genes)
+    status = idata[STATUS].to_series()[chosen]
+    drawn = status.isin(["ok", "not converged"]).to_numpy()
+    if genes is not None and not drawn.all():
+        raise InputError(f"There are no draws for {examples(chosen[~drawn])}: {examples(status[~drawn].unique())}.")
+    return chosen[drawn]
+
+
+def read_draws(idata: xr.DataTree, genes: pd.Index, names: Iterable[str] | None = None) -> list[dict[str, np.ndarray]]:
+    """Each gene's draws of each variable, chains end to end. Only these genes are read from disk."""
+    posterior = idata["posterior"].to_dataset()
+    rows = posterior.indexes["gene"].get_indexer(genes)
+    arrays = {name: posterior.variables[name][:, :, rows].to_numpy() for name in names or posterior.data_vars}
+    return [
+        {str(name): array[:, :, g].reshape(-1, *array.shape[3:]).astype(float) for name, array in arrays.items()}
+        for g in range(len(genes))
+    ]
+
+
+def map_genes(
+    task: Task,
+    genes: pd.Index,
+    arguments: Callable[[pd.Index], Iterable[tuple[Any, ...]]],
+    *,
+    cores: int | None,
+    progress: str | None,
+) -> list[Any]:
+    """`task(*arguments of a gene)` for each gene, in order, with the fit's own blocks and progress bar."""
+    results: list[Any] = [None] * len(genes)
+    run = map_blocks(
+        _IgnoringStop(task),
+        block_slices(len(genes)),
+        lambda block: list(arguments(genes[block])),
+        cores=resolve_cores(cores),
+        progress=progress,
+    )
+    with closing(run):
+        for block, values in run:
+            results[block] = values
+    return results
+
+
+class _IgnoringStop:
+    """An analysis takes milliseconds a gene, so stopping between genes is soon enough."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._task(*arguments[:-1])

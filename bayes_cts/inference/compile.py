@@ -1,0 +1,123 @@
+"""A declared PyMC model, ready to evaluate with any gene's data."""
+
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from math import prod
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pymc as pm
+
+from bayes_cts.errors import InputError, examples
+from bayes_cts.inference.laplace import Laplace, find_mode
+from bayes_cts.inference.program import PYTENSOR_LOCK, Call, Shapes, join, split
+from bayes_cts.inference.structure import SHEAR_STRENGTH, Shear, default_values, length_name, reported, structure_of
+
+type GeneData = Mapping[str, Any]
+
+
+class CompiledModel:
+    """A point is the flat vector that the sampler sees; draws are dicts of variables as users see them."""
+
+    def __init__(self, model: pm.Model, shear: Shear | None = None) -> None:
+        if discrete := [value.name for value in model.discrete_value_vars]:
+            raise InputError(f"NUTS cannot sample the discrete {examples(discrete)}. Sum them out.")
+        if not model.free_RVs:
+            raise InputError("The model has no free parameter to fit.")
+        self.model, self._shear = model, shear
+        self._defaults, self._structure = default_values(model, shear), structure_of(model, shear)
+        start = self._structure.start(self._defaults)
+        self.free_shapes = _shapes(model.free_RVs, start)
+        self.reported_shapes = _shapes(reported(model), self._structure.reported_slowly(self._defaults, *start))
+        self.observed_shapes = _shapes(model.observed_RVs, self._structure.observations(self._defaults))
+        self.size = _size(self.free_shapes)
+        self._parameter_lengths = {
+            dim: size for name, shape in self.reported_shapes.items() for dim, size in zip(self.dims(name), shape)
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Machine code cannot travel, so a worker process gets the declaration and loads its own.
+        return _from_pickle, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return cloudpickle.dumps((self.model, self._shear))
+
+    def prepare(self) -> None:
+        """Compile now what every fit needs, so that an error in the declaration is raised, and only once."""
+        self.constrain(self.laplace({}).mode[None], {})
+
+    def laplace(self, data: GeneData, *, sheared: bool = True, start: np.ndarray | None = None) -> Laplace:
+        """Find the mode. Without `sheared`, a point holds the unconstrained variables themselves."""
+        values = self._values(data) | {SHEAR_STRENGTH: float(sheared)}
+        if start is None:
+            start = np.concatenate([np.ravel(value) for value in self._structure.start(values)])
+        return find_mode(self._structure.density.bind(self.free_shapes, values), start.astype(float))
+
+    def constrain(self, points: np.ndarray, data: GeneData) -> np.ndarray:
+        """Rows of reported values, joined, for rows of points."""
+        call: Call = self._structure.reported.bind(self.free_shapes, self._values(data))
+        return call.rows(points, _size(self.reported_shapes))
+
+    def log_densities(
+        self, draws: Mapping[str, np.ndarray], data: GeneData
+    ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Each prior's log density, without Jacobians, and the pointwise log likelihood.
+
+        `draws` has one leading axis, and so have the results.
+        """
+        shapes = {name: self.reported_shapes[name] for name in self.free_shapes}
+        observed = {name: values.shape for name, values in self.observations(data).items()}
+        out_shapes = dict.fromkeys(shapes, ()) | observed
+        flat = self._structure.terms.bind(shapes, self._values(data)).rows(join(draws, shapes), _size(out_shapes))
+        terms = split(flat, out_shapes)
+        return {name: terms[name] for name in shapes}, {name: terms[name] for name in observed}
+
+    def simulate(self, draws: Mapping[str, np.ndarray] | int, data: GeneData, seed: int) -> dict[str, np.ndarray]:
+        """New observations for each of `draws`; or that many draws of everything from the prior."""
+        if isinstance(draws, int):
+            function, rows = self._structure.prior, [[]] * draws
+            names = [*self.reported_shapes, *self.observed_shapes]
+        else:
+            function, names = self._structure.predictive, list(self.observed_shapes)
+            rows = list(zip(*(np.asarray(draws[name], dtype=float) for name in self.free_shapes)))
+        values = self._values(data)
+        with PYTENSOR_LOCK:
+            function.reseed(seed)
+            results = [function(values, *row) for row in rows]
+        return {name: np.stack(column) for name, column in zip(names, zip(*results))}
+
+    def observations(self, data: GeneData) -> dict[str, np.ndarray]:
+        return dict(zip(self.observed_shapes, self._structure.observations(self._values(data))))
+
+    def dims(self, name: str) -> list[str]:
+        shape = self.reported_shapes.get(name, self.observed_shapes.get(name, ()))
+        named = self.model.named_vars_to_dims.get(name) or [None] * len(shape)
+        return [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(named)]
+
+    def _values(self, data: GeneData) -> dict[str, Any]:
+        """A gene may have fewer observations than the declared one, but not other parameters."""
+        lengths = self._parameter_lengths.copy()
+        for name, default in self._defaults.items():
+            if name not in data:
+                continue
+            shape, dims = getattr(data[name], "shape", None), self.model.named_vars_to_dims.get(name)
+            shape = np.shape(data[name]) if shape is None else shape
+            expected = tuple(map(lengths.setdefault, dims, shape)) if dims else default.shape
+            if shape != expected or len(shape) != default.ndim:
+                raise InputError(f"{name} has shape {shape} for this gene, where {expected} is needed.")
+        return {**self._defaults, **data} | {length_name(dim): length for dim, length in lengths.items()}
+
+
+@lru_cache(maxsize=4)
+def _from_pickle(pickled: bytes) -> CompiledModel:
+    return CompiledModel(*cloudpickle.loads(pickled))
+
+
+def _shapes(variables: Any, values: Any) -> Shapes:
+    return {variable.name: np.shape(value) for variable, value in zip(variables, values)}
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(map(prod, shapes.values()))

@@ -1,0 +1,306 @@
+"""What every model of a study shares: its designs, its priors, and how a result describes it."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from bayes_cts.data.design import Design, require_identified
+from bayes_cts.data.reference import Reference
+from bayes_cts.data.study import Study
+from bayes_cts.errors import InputError, examples, require_choice
+from bayes_cts.inference.blocks import single_threaded_blas
+from bayes_cts.inference.compile import GeneData
+from bayes_cts.inference.gene import SkipGeneError
+from bayes_cts.inference.model import GeneModel
+from bayes_cts.inference.result import as_labels
+from bayes_cts.models import display
+from bayes_cts.models.alignment import align
+from bayes_cts.models.calibration import expected_fractions
+from bayes_cts.models.priors import Prior, check_priors, prior_table, rounded
+
+#: Every model class that this process knows, so that a result can be turned back into its model.
+MODEL_CLASSES: dict[str, type["Model"]] = {}
+
+MOST_CELL_TYPES = 30
+
+
+class Data(Mapping[str, Any]):
+    """One gene's values inside a declaration. Each becomes a `pm.Data` when it is first used."""
+
+    def __init__(self, values: GeneData, dims: Mapping[str, tuple[str, ...]]) -> None:
+        self._values, self._dims = values, dims
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            raise KeyError(f"{name!r} is not in the gene's data, which has {examples(self._values, 40)}.")
+        model = pm.modelcontext(None)
+        if name not in model.named_vars:
+            pm.Data(name, np.asarray(self._values[name], dtype=float), dims=self._dims.get(name))
+        return model[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+class Model(GeneModel):
+    """A model of one gene's bulk expression. Subclass it and write `declare` to make your own.
+
+    Args:
+        study: The bulk, fractions and sample table.
+        reference: Single-cell summaries for the priors.
+        cell_effects: Formula of what acts within each cell type, such as "~ condition".
+        bulk_effects: Formula of what acts on the whole sample, such as "~ age + batch".
+        priors: Values for any of the names in `PRIORS`.
+        subject: The sample column that says whose sample it is, for repeated measures.
+        baseline: The level that others are compared with, as in `{"condition": "healthy"}`.
+    """
+
+    #: What `data["values"]` holds: "log2" or "counts".
+    response: ClassVar[str] = "log2"
+    #: What one unit of `effect` is in log2.
+    log2_per_unit: ClassVar[float] = 1.0
+    PRIORS: ClassVar[dict[str, Prior]] = {}
+    DIMS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "values": ("obs",),
+        "fractions": ("cell_type", "obs"),
+        "cell_design": ("cell_term", "obs"),
+        "bulk_design": ("bulk_term", "obs"),
+        "log_depth": ("obs",),
+        "subject": ("obs",),
+        "profile": ("cell_type",),
+    }
+
+    def __init_subclass__(cls) -> None:
+        MODEL_CLASSES[cls.__name__] = cls
+
+    def __init__(
+        self,
+        study: Study,
+        reference: Reference | None = None,
+        *,
+        cell_effects: str | None = None,
+        bulk_effects: str | None = None,
+        priors: str | Mapping[str, Any] | None = None,
+        subject: str | None = None,
+        baseline: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(study, Study):
+            raise InputError(f"study must be a Study, not {type(study).__name__}: cts.Study(bulk, fractions, ...).")
+        if self.response == "counts" and study.scale != "counts":
+            raise InputError(
+                f"{type(self).__name__} models read counts, but the study's scale is {study.scale!r}. Give it "
+                "raw or expected counts, not TPM, CPM or logs; or use BMIND, which takes any scale."
+            )
+        if len(study.cell_types) > MOST_CELL_TYPES:
+            raise InputError(
+                f"Bulk data cannot resolve {len(study.cell_types)} cell types; the limit is {MOST_CELL_TYPES}, "
+                "and 5 to 8 work best. Merge related ones with Study.merge_types."
+            )
+        self.study, self.reference, self.subject, self.genes = study, reference, subject, study.genes
+        self.aligned = align(reference, study)
+        baseline = {column: str(level) for column, level in (baseline or {}).items()}
+        for column in baseline:
+            require_choice("A column in baseline", column, study.samples.columns)
+        self.cell_design = Design(cell_effects, study.samples, name="cell_effects", baseline=baseline)
+        self.bulk_design = Design(bulk_effects, study.samples, name="bulk_effects", baseline=baseline)
+        require_identified(study.fractions, self.cell_design, self.bulk_design)
+        self.subject_codes = _subject_codes(study.samples, subject)
+        self.given_priors = check_priors(self.PRIORS, priors)
+        #: The keyword arguments that build this model again, priors aside.
+        self.arguments: dict[str, Any] = {
+            "cell_effects": cell_effects,
+            "bulk_effects": bulk_effects,
+            "subject": subject,
+            "baseline": baseline,
+        }
+
+    def declare(self, data: Data) -> None:
+        """Declare one gene's variables. It runs inside a `pm.Model` whose coords are `coords()`."""
+        raise NotImplementedError(f"{type(self).__name__} must define declare(self, data).")
+
+    def default_priors(self) -> dict[str, Any]:
+        """The settings that apply to this model, before any is learned or given."""
+        return {name: prior.default for name, prior in self.PRIORS.items()}
+
+    def learn(self) -> dict[str, Any]:
+        """Settings learned from all of the study's genes."""
+        return {}
+
+    def prior_data(self, _gene: int, _data: GeneData) -> dict[str, Any]:
+        """More values for the gene at this position, given its `data`."""
+        return {}
+
+    def effect_covariance(self, _data: GeneData) -> np.ndarray | None:
+        """The prior covariance of `effect`, taken row by row, where it has a closed form."""
+        return None
+
+    def prior_sources(self) -> np.ndarray:
+        """Where each gene's prior comes from."""
+        return np.where(self.aligned.known, "reference", "rough")
+
+    @cached_property
+    def learned(self) -> dict[str, Any]:
+        with single_threaded_blas():
+            found = self.learn()
+        return {name: rounded(value) for name, value in found.items() if name not in self.given_priors}
+
+    @cached_property
+    def priors(self) -> dict[str, Any]:
+        """The value of every setting."""
+        return self.default_priors() | self.learned | self.given_priors
+
+    def prior_table(self) -> pd.DataFrame:
+        """Every setting's value, where that came from, and what it means."""
+        return prior_table(self.PRIORS, self.default_priors() | self.given_priors, self.learned, self.given_priors)
+
+    def replace(self, **changes: Any) -> Self:
+        """A model like this one but for some of the constructor's arguments."""
+        current = {"study": self.study, "reference": self.reference, "priors": self.given_priors}
+        return type(self)(**(current | self.arguments | changes))
+
+    def with_learned(self, learned: Mapping[str, Any]) -> Self:
+        """A copy that takes these as its learned settings, and learns nothing."""
+        other = copy.copy(self)
+        vars(other).pop("priors", None)
+        other.learned = dict(learned)
+        return other
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """Gene x sample, as the likelihood sees them."""
+        return (self.study.bulk if self.response == "counts" else self.study.log2_values()).to_numpy()
+
+    @cached_property
+    def sample_data(self) -> dict[str, np.ndarray]:
+        """What all genes share. Samples are the last axis."""
+        fractions, log_depth = self.study.fractions.to_numpy(), np.log(self.study.depth.to_numpy())
+        if (error := self.study.fraction_error) is not None:
+            covariates = np.hstack([self.cell_design.matrix, self.bulk_design.matrix])
+            fractions = expected_fractions(fractions, error.to_numpy(), covariates)
+        arrays = {
+            "fractions": fractions.T,
+            "cell_design": self.cell_design.matrix.T,
+            "bulk_design": self.bulk_design.matrix.T,
+            "log_depth": log_depth - log_depth.mean(),
+            "subject": self.subject_codes,
+        }
+        return {name: np.ascontiguousarray(array, dtype=float) for name, array in arrays.items()}
+
+    @cached_property
+    def skipped(self) -> np.ndarray:
+        """Why each gene cannot be fitted, or ""."""
+        given, present = self.study.bulk.to_numpy(), np.isfinite(self.values).sum(1)
+        low, high = np.fmin.reduce(given, axis=1), np.fmax.reduce(given, axis=1)
+        means = len(self.study.cell_types) * (1 + len(self.cell_design.columns)) + len(self.bulk_design.columns)
+        reasons = {"too few samples": present <= means, "all zero": (low == 0) & (high == 0), "constant": low == high}
+        return np.select(list(reasons.values()), list(reasons), "")
+
+    def gene_data(self, gene: str) -> dict[str, Any]:
+        """Samples in which the gene is missing are left out; `kept` marks the others."""
+        position = self.genes.get_loc(gene)
+        if self.skipped[position]:
+            raise SkipGeneError(self.skipped[position])
+        data = {"values": np.ascontiguousarray(self.values[position])} | self.sample_data
+        kept = np.isfinite(data["values"])
+        if not kept.all():
+            data = {name: np.ascontiguousarray(array[..., kept]) for name, array in data.items()}
+        data |= {name: value for name, value in self.priors.items() if not isinstance(value, str | None)}
+        profile = self.aligned.profile[position] if self.aligned.known[position] else self._flat_profile(position)
+        data |= {"kept": kept, "profile": profile}
+        return data | self.prior_data(position, data)
+
+    def _flat_profile(self, gene: int) -> np.ndarray:
+        return np.full(self.aligned.profile.shape[1], self.mean_log2[gene])
+
+    @cached_property
+    def mean_log2(self) -> np.ndarray:
+        """Each gene's mean over the samples, in the study's unit."""
+        return self.study.log2_values().mean(axis=1).to_numpy()
+
+    def coords(self) -> dict[str, list[str]]:
+        types = list(self.study.cell_types)
+        terms = {"cell_term": self.cell_design.columns, "bulk_term": self.bulk_design.columns}
+        return {"cell_type": types, "other_cell_type": types, "obs": list(self.study.obs)} | terms
+
+    def labels(self) -> dict[str, list[str]]:
+        return self.coords()
+
+    def to_pymc(self, gene: str) -> pm.Model:
+        (gene,) = self.select_genes([gene])
+        try:
+            data = self.gene_data(gene)
+        except SkipGeneError as reason:
+            raise InputError(f"There is no model to fit for {gene!r}: {reason}.") from None
+        with pm.Model(coords=self.coords() | {"obs": list(self.study.obs[data["kept"]])}) as model:
+            self.declare(Data(data, self.DIMS))
+        if not model.observed_RVs:
+            raise InputError(f'{type(self).__name__} declares no likelihood. Give one observed=data["values"].')
+        return model
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "class": type(self).__name__,
+            "arguments": self.arguments,
+            "priors": self.given_priors,
+            "learned": self.learned,
+            "resolved_priors": self.priors,
+            "response": self.response,
+        }
+
+    def input_groups(self, genes: pd.Index) -> dict[str, xr.Dataset]:
+        rows = self.genes.get_indexer(genes)
+        values = self.values if genes.equals(self.genes) else self.values[rows]
+        labels = {"gene": as_labels(genes), "obs": as_labels(self.study.obs)}
+        groups = {
+            "observed_data": xr.Dataset({"y": (("gene", "obs"), values)}, labels),
+            "diagnostics": xr.Dataset({"prior": ("gene", as_labels(self.prior_sources()[rows]))}),
+            "study": self.study.to_dataset(),
+        }
+        if self.reference is not None:
+            shared = self.reference.to_dataset(summary_only=True)
+            groups["reference"] = shared.isel(gene=self.reference.genes.isin(self.genes))
+        return groups
+
+    def __repr__(self) -> str:
+        return display.as_text(type(self).__name__, self.overview(), self.prior_table())
+
+    def _repr_html_(self) -> str:
+        return display.as_html(type(self).__name__, self.overview(), self.prior_table())
+
+    def overview(self) -> dict[str, str]:
+        """The sizes, formulas and inputs, in words."""
+        study, sources = self.study, pd.Series(self.prior_sources()).value_counts()
+        rows = {
+            "Data": f"{len(study.genes):,} genes x {len(study.obs):,} samples, as "
+            + ("counts" if self.response == "counts" else study.unit),
+            "Cell types": ", ".join(study.cell_types),
+            "Cell effects": display.describe_design(self.cell_design),
+            "Bulk effects": display.describe_design(self.bulk_design),
+            "Priors": ", ".join(f"{source} for {count:,} genes" for source, count in sources.items()),
+        }
+        if self.subject is not None:
+            rows["Subjects"] = f"{self.subject_codes.max() + 1} in column {self.subject}"
+        if study.fraction_error is not None:
+            rows["Fractions"] = "corrected for their error"
+        return rows
+
+
+def _subject_codes(samples: pd.DataFrame, subject: str | None) -> np.ndarray:
+    if subject is None:
+        return np.arange(len(samples))
+    require_choice("subject", subject, samples.columns)
+    codes, _ = pd.factorize(samples[subject])
+    if (codes < 0).any():
+        raise InputError(f"{subject!r} is missing for {examples(samples.index[codes < 0])}. Give each a subject.")
+    if codes.max() == 0:
+        raise InputError(f"All samples have the same {subject!r}. Name the column that tells subjects apart.")
+    return codes

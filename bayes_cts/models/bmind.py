@@ -1,0 +1,226 @@
+"""bMIND (Wang, Roeder and Devlin 2021): log2 expression as a fraction-weighted sum over cell types."""
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from bayes_cts.data.reference import Reference
+from bayes_cts.data.study import Study
+from bayes_cts.errors import InputError, require_choice
+from bayes_cts.inference.compile import GeneData
+from bayes_cts.inference.model import Summaries
+from bayes_cts.models import bmind_expression, parts
+from bayes_cts.models.alignment import AlignedReference, align, rescale
+from bayes_cts.models.base import Data, Model
+from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
+from bayes_cts.models.distributions.normal_mixture import NormalMixture, RepeatedNormalMixture
+from bayes_cts.models.priors import Prior
+
+PRESETS = ("reference", "paper", "rough", "noninformative")
+# With fewer shared genes than this, how the platforms differ cannot be learned.
+_ENOUGH_GENES = 20
+
+
+class BMIND(Model):
+    """Each sample's expression in each cell type, on the log2 scale. Takes the arguments of `Model`, and:
+
+    Args:
+        priors: Settings, or the name of a preset: "reference" (the default with one), "paper" (which
+            trusts the reference's scale), "rough" (the default without one) or "noninformative".
+        equation: 2 selects the paper's test, in which samples of a group share their cell-type means,
+            and each group's means have the reference's profile and covariance as their prior.
+    """
+
+    default_tune = 50
+    PRIORS: ClassVar[dict[str, Prior]] = {
+        "preset": Prior("reference", "where the means and covariances are centred", PRESETS),
+        "groups": Prior("pooled", "one reference for all groups, or each group's own", ("pooled", "separate")),
+        "mean_variance": Prior(0.5, "variance of each type's mean around the profile"),
+        "reference_offset": Prior(0.0, "log2 factor that puts the reference on the bulk's scale", above=-np.inf),
+        "shift_sd": Prior(2.0, "sd of a gene's shift from the reference, common to its types", zero_allowed=True),
+        **parts.COVARIANCE_PRIORS,
+        "covariance_scale": Prior(1.0, "multiplies the covariance that the prior is centred on"),
+        "noise_shape": Prior(1.0, "shape of the inverse-gamma prior on the noise variance"),
+        "noise_share": Prior(0.02, "its scale, as a share of the gene's variance"),
+        "noise_scale": Prior(None, "its scale outright, in place of noise_share"),
+        "effect_sd": Prior(1.5, "sd of a log2 effect within a type; widened in proportion where a gene's sd is over 0.3"),
+        "bulk_effect_sd": Prior(1.5, "sd of a log2 effect on the whole sample, widened likewise"),
+    }
+
+    def __init__(self, study: Study, reference: Reference | None = None, *, equation: int = 1, **options: Any) -> None:
+        super().__init__(study, reference, **options)
+        require_choice("equation", equation, (1, 2))
+        parts.require_proper_df(self)
+        self.equation = self.arguments["equation"] = equation
+        self.preset = self.given_priors.get("preset", "rough" if reference is None else "reference")
+        if reference is None and self.preset in ("reference", "paper"):
+            raise InputError(f"The {self.preset!r} prior needs a reference. Give one, or use 'rough'.")
+        if equation == 2 and not self.cell_design.columns:
+            raise InputError('Equation 2 compares groups. Name them first in cell_effects, as in "~ condition".')
+        self._groups = self._group_references()
+        # A subject's samples share its deviation in equation 2 too, or they would count as independent.
+        self._has_covariance = equation == 1 or self.subject is not None
+
+    def _group_references(self) -> list[AlignedReference]:
+        """For equation 2, the reference of each level of the first term."""
+        separate = self.given_priors.get("groups") == "separate"
+        if self.equation == 1:
+            if separate:
+                raise InputError("Separate priors for the groups belong to the paper's test. Add equation=2.")
+            return []
+        factor = next(iter(self.cell_design.factors.values()))
+        if factor.levels is None:
+            raise InputError(f"Equation 2 compares groups, but {factor.name} is numeric. Put the groups first.")
+        if not separate:
+            return [self.aligned] * len(factor.levels)
+        conditions = {} if self.reference is None else self.reference.conditions
+        if not set(factor.levels) <= set(conditions) or self.preset not in ("reference", "paper"):
+            raise InputError(
+                f"Separate priors need a reference for each of {factor.levels}, but there is one for "
+                f"{list(conditions)}. Use Reference.from_cells(..., condition=...), with those levels."
+            )
+        return [align(conditions[level], self.study) for level in factor.levels]
+
+    def default_priors(self) -> dict[str, Any]:
+        defaults = super().default_priors() | {"preset": self.preset}
+        if self.preset != "reference":
+            defaults["shift_sd"] = 0.0
+        if self.preset == "noninformative":
+            wide = {"mean_variance": 1e4, "effect_sd": 100.0, "bulk_effect_sd": 100.0}
+            defaults |= wide | {"covariance_df": len(self.study.cell_types) + 2.0, "lkj_eta": 1.0, "lkj_spread": 1.0}
+        family = self.given_priors.get("covariance", defaults["covariance"]) if self._has_covariance else "none"
+        unused = {"noise_share" if "noise_scale" in self.given_priors else "noise_scale"}
+        unused |= {"groups"} if self.equation == 1 else set() if self._has_covariance else {"covariance"}
+        return {name: value for name, value in parts.applicable(defaults, family).items() if name not in unused}
+
+    def learn(self) -> dict[str, Any]:
+        usable = self.aligned.known & (self.skipped == "")
+        if self.preset != "reference" or usable.sum() < _ENOUGH_GENES:
+            return {}
+        bulk, profile = self.mean_log2[usable], self.aligned.profile[usable]
+        shares = self.sample_data["fractions"].mean(1)
+        expected = np.log2(np.exp2(profile) @ shares)
+        # The +1 inside both logs hides any factor among barely expressed genes.
+        strong = bulk + expected >= np.median(bulk + expected)
+        offset = self.given_priors.get("reference_offset", np.median((bulk - expected)[strong]))
+        gaps = bulk - np.log2(np.exp2(rescale(profile, offset)) @ shares)
+        return {"reference_offset": offset, "shift_sd": np.sqrt(np.mean(gaps**2))}
+
+    def prior_sources(self) -> np.ndarray:
+        if self.preset in ("rough", "noninformative"):
+            return np.full(len(self.genes), self.preset)
+        return super().prior_sources()
+
+    def _centres(self, gene: int, data: GeneData, source: AlignedReference) -> tuple[np.ndarray, np.ndarray, float]:
+        """The prior's profile and covariance for a gene, and the variance of its shift."""
+        values, types = data["values"], len(data["fractions"])
+        rough = np.eye(types) * values.var(ddof=1) / (self._mean_shares @ self._mean_shares)
+        if self.preset in ("rough", "noninformative") or not source.known[gene]:
+            return np.full(types, values.mean()), self.priors["covariance_scale"] * rough, 0.0
+        covariance = rough if source.covariance is None else source.covariance[gene]
+        profile = rescale(source.profile[gene], self.priors["reference_offset"])
+        return profile, self.priors["covariance_scale"] * covariance, self.priors["shift_sd"] ** 2
+
+    @cached_property
+    def _mean_shares(self) -> np.ndarray:
+        return self.sample_data["fractions"].mean(1)
+
+    @cached_property
+    def _unit_whiteners(self) -> tuple[np.ndarray, np.ndarray]:
+        cell = np.kron(whitener(self.cell_design.prior_covariance), np.eye(len(self._mean_shares)))
+        return cell, whitener(self.bulk_design.prior_covariance)
+
+    def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:  # ty: ignore[invalid-method-override]
+        priors, variance = self.priors, data["values"].var(ddof=1)
+        profile, covariance, shift = self._centres(gene, data, self.aligned)
+        # An effect too large for its prior would be spread over the other types.
+        widening = max(1.0, np.sqrt(variance) / 0.3)
+        cell, bulk = self._unit_whiteners
+        found = {
+            "profile": profile,
+            "alpha_whitener": whitener(priors["mean_variance"] * np.eye(len(profile)) + shift),
+            "effect_mean": np.zeros((len(self.cell_design.columns), len(profile))),
+            "effect_whitener": cell / (priors["effect_sd"] * widening),
+            "beta_mean": np.zeros(len(bulk)),
+            "beta_whitener": bulk / (priors["bulk_effect_sd"] * widening),
+            "noise_scale": priors.get("noise_scale") or priors["noise_share"] * variance,
+        }
+        if self.equation == 2:
+            found |= self._group_priors(gene, data, found)
+        return found | (parts.covariance_data(priors, covariance) if self._has_covariance else {})
+
+    def _group_priors(self, gene: int, data: GeneData, found: Mapping[str, Any]) -> dict[str, Any]:
+        """Independent priors on the groups' means, restated for their average and their differences."""
+        types, levels = len(found["profile"]), len(self._groups)
+        mean = np.concatenate([found["profile"], found["effect_mean"].ravel()])
+        covariance = np.zeros((len(mean), len(mean)))
+        covariance[types:, types:] = np.linalg.inv(found["effect_whitener"].T @ found["effect_whitener"])
+
+        means, spreads = np.empty((levels, types)), np.zeros((levels, types, levels, types))
+        for level, source in enumerate(self._groups):
+            means[level], spreads[level, :, level], shift = self._centres(gene, data, source)
+            if self.preset == "noninformative":
+                spreads[level, :, level] = self.priors["mean_variance"] * np.eye(types)
+        coding = np.eye(levels) - np.eye(levels)[0]
+        coding[0] = 1 / levels
+        coding, first = np.kron(coding, np.eye(types)), slice(levels * types)
+        mean[first] = coding @ means.ravel()
+        covariance[first, first] = coding @ (spreads.reshape(len(coding), -1) + shift) @ coding.T
+
+        root = np.linalg.cholesky(covariance)
+        joint = np.tril(np.linalg.inv(root))
+        return {
+            "profile": mean[:types],
+            "alpha_whitener": joint[:types, :types],
+            "effect_mean": mean[types:].reshape(-1, types),
+            "effect_slope": (root[types:, :types] @ joint[:types, :types]).reshape(-1, types, types),
+            "effect_whitener": joint[types:, types:],
+        }
+
+    def effect_covariance(self, data: GeneData) -> np.ndarray:  # ty: ignore[invalid-method-override]
+        return np.linalg.inv(data["effect_whitener"].T @ data["effect_whitener"])
+
+    def declare(self, data: Data) -> None:
+        alpha = VectorNormal("alpha", data["profile"], data["alpha_whitener"], dims="cell_type")
+        mean = None
+        if self.priors.get("groups") == "separate":
+            mean = data["effect_mean"] + (data["effect_slope"] * (alpha - data["profile"])).sum(-1)
+        effect, beta = parts.declare_effect(self, data, mean), parts.declare_beta(self, data)
+        if self._has_covariance:
+            covariance = parts.declare_covariance("Sigma", self, data)
+        else:
+            covariance = pt.zeros((alpha.shape[0], alpha.shape[0]))
+        noise = pm.InverseGamma("sigma2", data["noise_shape"], data["noise_scale"])
+        self.likelihood(data, alpha, effect, beta, covariance, noise)
+
+    def likelihood(self, data: Data, alpha: Any, effect: Any, beta: Any, covariance: Any, noise: Any) -> None:
+        """Declare the observed variable `y`. Override this alone to change the noise."""
+        inputs = alpha, effect, beta, covariance, noise, data["fractions"], data["cell_design"], data["bulk_design"]
+        if self.subject is None:
+            NormalMixture("y", *inputs, observed=data["values"], dims="obs")
+        else:
+            RepeatedNormalMixture("y", *inputs, data["subject"], observed=data["values"], dims="obs")
+
+    def moments(self, data: Data, alpha: Any, effect: Any, beta: Any, covariance: Any, noise: Any) -> tuple[Any, Any]:
+        """Each sample's mean and variance as plain tensors, for a `likelihood` of your own."""
+        if self.subject is not None:
+            raise InputError("A subject's samples are correlated, so means and variances alone do not describe them.")
+        fractions, mean = data["fractions"], alpha @ data["fractions"]
+        if self.cell_design.columns:
+            mean += (data["cell_design"] * (effect @ fractions)).sum(0)
+        if self.bulk_design.columns:
+            mean += beta @ data["bulk_design"]
+        return mean, (fractions * (covariance @ fractions)).sum(0) + noise
+
+    def summaries(self) -> Summaries:
+        sizes = {"cell_type": len(self.study.cell_types), "obs": len(self.study.obs)}
+        compute = partial(bmind_expression.summarise, self.sample_data)
+        return Summaries(compute, {"expression/mean": sizes, "expression/sd": sizes})
+
+    def draw_expression(self, data: GeneData, draws: Mapping[str, np.ndarray], rng: np.random.Generator) -> np.ndarray:
+        """Draw x cell type x sample: a value of every sample's expression for each of `draws`."""
+        return bmind_expression.draw(self.sample_data, data, draws, rng)

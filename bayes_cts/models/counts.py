@@ -1,0 +1,197 @@
+"""What the two count models share: priors on baseline, effects and variability, learned from all genes."""
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+
+from bayes_cts.inference.compile import GeneData
+from bayes_cts.inference.structure import Shear
+from bayes_cts.models import parts
+from bayes_cts.models.base import Data, Model
+from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
+from bayes_cts.models.learning import NormalLikelihoods, QuickFits, representative_genes
+from bayes_cts.models.priors import Prior
+from bayes_cts.models.straighten import straightening
+
+LOG_2 = float(np.log(2))
+# The gene's overall level is left to its own counts: platforms differ by about this much (natural log).
+LEVEL_SD = 2.0
+_LEARNING_GENES, _LEAST_GENES, _ROUNDS = 300, 20, 2
+
+
+class CountModel(Model):
+    """Counts whose mean adds the cell types on the linear scale. Effects are natural logs."""
+
+    response = "counts"
+    log2_per_unit = 1 / LOG_2
+    #: The variable whose prior follows expression level.
+    variability: ClassVar[str]
+    PRIORS: ClassVar[dict[str, Prior]] = {
+        "reference_weight": Prior(0.8, "how much of the reference's differences between types carries over", above=-np.inf),
+        "reference_sd": Prior(0.7, "sd of a type's log baseline around what the reference predicts"),
+        "baseline_sd": Prior(1.0, "sd of a type's log baseline around the gene's level, with no reference"),
+        "type_offsets": Prior([], "each type's log baseline relative to the others, in all genes"),
+        "effect_sd": Prior(1.0, "sd of a natural-log effect within a type"),
+        "bulk_effect_sd": Prior(1.0, "sd of a natural-log effect on the whole sample"),
+        "variability_trend": Prior([-2.5, 0.0, 0.0], "mean log variability, as a quadratic in log mean count"),
+        "variability_sd": Prior(1.5, "sd of a gene's log variability around that trend"),
+        "outlier_rate": Prior(0.002, "share of counts that are outliers", below=0.5, zero_allowed=True),
+    }
+
+    def default_priors(self) -> dict[str, Any]:
+        defaults = super().default_priors() | {"type_offsets": [0.0] * len(self.study.cell_types)}
+        unused = set() if self.aligned.known.any() else {"reference_weight", "reference_sd"}
+        unused |= {"baseline_sd"} if self.aligned.known.all() else set()
+        return {name: value for name, value in defaults.items() if name not in unused}
+
+    def prior_sources(self) -> np.ndarray:
+        return np.where(self.aligned.known, "reference", "all genes")
+
+    @cached_property
+    def mean_shares(self) -> np.ndarray:
+        return self.sample_data["fractions"].mean(1)
+
+    @cached_property
+    def _levels(self) -> np.ndarray:
+        """Each gene's log mean count at the typical depth, with its largest value capped at the next."""
+        rates = np.sort(np.nan_to_num(self.values / np.exp(self.sample_data["log_depth"])), axis=1)
+        return np.log((rates[:, :-1].sum(1) + rates[:, -2] + 0.5) / np.isfinite(self.values).sum(1).clip(1))
+
+    @cached_property
+    def _trend_predictors(self) -> np.ndarray:
+        # Below a count of 1 and above 20,000 there is little to learn, and a quadratic would run away.
+        return ((self._levels.clip(0, 10) - 5) / 3)[:, None] ** np.arange(3)
+
+    @cached_property
+    def _reference_logs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The reference's log profile around each gene's mean, and its covariance as an estimate."""
+        aligned, types = self.aligned, len(self.study.cell_types)
+        logs, uncertainty = LOG_2 * aligned.profile, np.zeros((len(self.genes), types, types))
+        if aligned.cpm_of_one_read is not None:
+            cpm = np.exp2(aligned.profile) - 1
+            logs = np.log(cpm + 0.5 * aligned.cpm_of_one_read)
+            uncertainty += np.eye(types) / (cpm / aligned.cpm_of_one_read + 1)[:, None]
+        if aligned.covariance is not None:
+            uncertainty += LOG_2**2 * aligned.covariance / (aligned.donors or 1)
+        known = aligned.known[:, None]
+        return (logs - logs.mean(1, keepdims=True)) * known, uncertainty * known[:, None]
+
+    @cached_property
+    def _baseline_prior(self) -> tuple[np.ndarray, np.ndarray]:
+        logs, uncertainty = self._reference_logs
+        mean = self.priors.get("reference_weight", 0) * logs + np.array(self.priors["type_offsets"])
+        mean += (self._levels - np.log(np.exp(mean) @ self.mean_shares))[:, None]
+        sds = np.where(self.aligned.known, self.priors.get("reference_sd", 0), self.priors.get("baseline_sd", 0))
+        return mean, uncertainty + LEVEL_SD**2 + sds[:, None, None] ** 2 * np.eye(logs.shape[1])
+
+    @cached_property
+    def _shared_prior_data(self) -> dict[str, Any]:
+        types, bulk = len(self.mean_shares), self.bulk_prior_covariance()
+        terms = whitener(self.cell_design.prior_covariance)
+        return {
+            "effect_mean": np.zeros((len(terms), types)),
+            "term_whitener": terms,
+            "effect_whitener": np.kron(terms, np.eye(types)) / self.priors["effect_sd"],
+            "beta_mean": np.zeros(len(bulk)),
+            "beta_whitener": whitener(bulk) / self.priors["bulk_effect_sd"],
+        }
+
+    @cached_property
+    def _baseline_whiteners(self) -> np.ndarray:
+        return whitener(self._baseline_prior[1])
+
+    def with_learned(self, learned: Any) -> Any:
+        other = super().with_learned(learned)
+        for name in ("_baseline_prior", "_baseline_whiteners", "_shared_prior_data"):
+            vars(other).pop(name, None)
+        return other
+
+    def bulk_prior_covariance(self) -> np.ndarray:
+        return self.bulk_design.prior_covariance
+
+    def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:  # ty: ignore[invalid-method-override]
+        return self._shared_prior_data | {
+            "gamma_mean": self._baseline_prior[0][gene],
+            "gamma_whitener": self._baseline_whiteners[gene],
+            "variability_mean": self._trend_predictors[gene] @ data["variability_trend"],
+        }
+
+    def effect_covariance(self, data: GeneData) -> np.ndarray:  # ty: ignore[invalid-method-override]
+        return np.linalg.inv(data["effect_whitener"].T @ data["effect_whitener"])
+
+    def shear(self, model: pm.Model) -> Shear | None:  # ty: ignore[invalid-method-override]
+        # A subclass may have declared these otherwise.
+        needed = {"gamma", "effect"} if self.cell_design.columns else {"gamma"}
+        if not needed <= {value.name for value in model.value_vars}:
+            return None
+        return straightening(self.sample_data["fractions"], self.sample_data["cell_design"])
+
+    def declare_means(self, data: Data) -> tuple[Any, Any, Any]:
+        gamma = VectorNormal("gamma", data["gamma_mean"], data["gamma_whitener"], dims="cell_type")
+        return gamma, self.declare_effect(data), parts.declare_beta(self, data)
+
+    def declare_effect(self, data: Data) -> Any:
+        return parts.declare_effect(self, data)
+
+    def declare_variability(self, data: Data) -> Any:
+        return pm.Normal(self.variability, data["variability_mean"], data["variability_sd"])
+
+    @staticmethod
+    def sample_inputs(data: Data) -> list[Any]:
+        return [data[name] for name in ("fractions", "cell_design", "bulk_design", "log_depth", "outlier_rate")]
+
+    def learning_genes(self) -> np.ndarray:
+        """Genes with under a count a sample say next to nothing. Those with a reference have their own quota."""
+        usable, known = (self.skipped == "") & (self._levels > 0), self.aligned.known
+        return np.concatenate([representative_genes(self, usable & kind, _LEARNING_GENES) for kind in (known, ~known)])
+
+    def learn(self) -> dict[str, Any]:
+        genes, learned = self.learning_genes(), {}
+        if len(genes) < _LEAST_GENES:
+            return learned
+        quick = QuickFits(self.with_learned(learned), genes)
+        for _ in range(_ROUNDS):
+            model = self.with_learned(learned)
+            fits = quick.run(model)
+            found = np.array([fit.found for fit in fits])
+            if found.sum() < _LEAST_GENES:
+                break
+            fits = [fit for fit in fits if fit.found]
+            learned = learned | model._learn_variability(genes[found], *quick.moments(fits, self.variability))
+            learned |= model._learn_baseline(genes[found], *quick.moments(fits, "gamma"))
+        return learned
+
+    def _learn_variability(self, genes: np.ndarray, mean: np.ndarray, covariance: np.ndarray) -> dict[str, Any]:
+        predictors, trend = self._trend_predictors[genes, None], np.array(self.priors["variability_trend"])
+        prior = predictors @ trend, np.full(covariance.shape, self.priors["variability_sd"] ** 2)
+        likelihoods = NormalLikelihoods.without_prior(mean, covariance, *prior)
+        default = np.array(self.PRIORS["variability_trend"].default)
+        sds, ridge = np.geomspace(0.3, 3, 25), np.array([0.1, 1, 2])
+        change, sd = likelihoods.best_prior(predictors @ default, predictors, ridge, 0 * covariance, sds)
+        return {"variability_trend": default + change, "variability_sd": sd}
+
+    def _learn_baseline(self, genes: np.ndarray, mean: np.ndarray, covariance: np.ndarray) -> dict[str, Any]:
+        logs, uncertainty = self._reference_logs
+        learned, types = {}, logs.shape[1]
+        offsets = np.eye(types) - 1 / types
+        # The larger set of genes goes last, so that the offsets are its.
+        for known in sorted((True, False), key=lambda kind: (self.aligned.known[genes] == kind).sum()):
+            chosen = self.aligned.known[genes] == known
+            if chosen.sum() < _LEAST_GENES:
+                continue
+            rows = genes[chosen]
+            prior_mean, prior_covariance = (part[rows] for part in self._baseline_prior)
+            likelihoods = NormalLikelihoods.without_prior(mean[chosen], covariance[chosen], prior_mean, prior_covariance)
+            predictors = np.dstack([logs[rows], np.broadcast_to(offsets, (len(rows), types, types))])
+            weights, sd = likelihoods.best_prior(
+                prior_mean.mean(1, keepdims=True) + logs[rows],
+                predictors,
+                np.array([4.0] + [25.0] * types),
+                uncertainty[rows] + 25 * LEVEL_SD**2,
+                np.geomspace(0.15, 3, 25),
+            )
+            learned["type_offsets"] = weights[1:]
+            learned |= {"reference_weight": 1 + weights[0], "reference_sd": sd} if known else {"baseline_sd": sd}
+        return learned

@@ -1,0 +1,1 @@
+"""PyMC distributions whose log density and gradient come from one Numba kernel."""

@@ -1,0 +1,81 @@
+"""Learn a normal prior's settings from many genes, each summarised by its Laplace approximation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_cts.inference.laplace import Laplace
+from bayes_cts.inference.program import split
+from bayes_cts.models.base import Model
+
+
+def representative_genes(model: Model, usable: np.ndarray, most: int) -> np.ndarray:
+    """Positions of genes spread evenly over expression level, whatever order the table has."""
+    ranked = np.flatnonzero(usable)
+    ranked = ranked[np.lexsort((model.genes[ranked].to_numpy(dtype=str), model.mean_log2[ranked]))]
+    return ranked[np.linspace(0, len(ranked) - 1, min(most, len(ranked))).astype(int)]
+
+
+class QuickFits:
+    """Laplace fits of the same genes under changing priors, each starting from the last one's mode."""
+
+    def __init__(self, model: Model, genes: Sequence[int] | np.ndarray) -> None:
+        self._compiled, self._genes = model.compile(), model.genes[genes]
+        self._positions = split(np.arange(self._compiled.size), self._compiled.free_shapes)
+        self._starts: dict[str, np.ndarray] = {}
+
+    def run(self, model: Model) -> list[Laplace]:
+        fits = []
+        for gene in self._genes:
+            fits.append(self._compiled.laplace(model.gene_data(gene), start=self._starts.get(gene)))
+            if fits[-1].found:
+                self._starts[gene] = fits[-1].mode
+        return fits
+
+    def moments(self, fits: Sequence[Laplace], name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each gene's posterior mean and covariance of one variable."""
+        index = self._positions[name].ravel()
+        bases = np.array([fit.basis[:, index] for fit in fits])
+        return np.array([fit.mean[index] for fit in fits]), bases.transpose(0, 2, 1) @ bases
+
+
+@dataclass(frozen=True)
+class NormalLikelihoods:
+    """What each gene's data alone say about a vector x: `exp(pull @ x - x @ precision @ x / 2)`."""
+
+    precision: np.ndarray
+    pull: np.ndarray
+
+    @classmethod
+    def without_prior(
+        cls, mean: np.ndarray, covariance: np.ndarray, prior_mean: np.ndarray, prior_covariance: np.ndarray
+    ) -> "NormalLikelihoods":
+        prior_precision = np.linalg.inv(prior_covariance)
+        # A likelihood that curves the wrong way would make some priors improper.
+        values, vectors = np.linalg.eigh(np.linalg.inv(covariance) - prior_precision)
+        precision = vectors * values.clip(0)[:, None] @ vectors.transpose(0, 2, 1)
+        return cls(precision, np.matvec(precision, mean) + np.matvec(prior_precision, mean - prior_mean))
+
+    def best_prior(
+        self, mean: np.ndarray, predictors: np.ndarray, ridge: np.ndarray, covariance: np.ndarray, sds: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        """The most probable b and s of the prior `N(mean + predictors @ b, covariance + s^2 I)`.
+
+        b has the prior precisions `ridge`. s is one of `sds`, with a weak pull toward their middle.
+        """
+        identity, best = np.eye(mean.shape[1]), (-np.inf, np.zeros(len(ridge)), np.nan)
+        pull = self.pull - np.matvec(self.precision, mean)
+        for sd, distance in zip(sds, np.linspace(-2, 2, len(sds))):
+            spread = covariance + sd**2 * identity
+            inflation = identity + self.precision @ spread
+            deflation = np.linalg.inv(inflation)
+            slope = np.matvec(deflation, pull)
+            information = np.einsum("gkp,gkq->pq", predictors, deflation @ self.precision @ predictors)
+            gradient = np.einsum("gkp,gk->p", predictors, slope)
+            weights = np.linalg.solve(information + np.diag(ridge), gradient)
+            score = (pull * np.matvec(spread, slope)).sum() - np.linalg.slogdet(inflation)[1].sum()
+            score += gradient @ weights - distance**2
+            if score > best[0]:
+                best = score, weights, sd
+        return best[1], float(best[2])
