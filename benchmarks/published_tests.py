@@ -1,6 +1,6 @@
 """Agreement with R, error rates and speed of the tests that need no sampler.
 
-python benchmarks/published_tests.py parity | size | power | two-stage | speed
+python benchmarks/published_tests.py parity | size | donors | power | two-stage | speed
 """
 
 import argparse
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bayes_cts import BMIND, Study, simulate
+from bayes_cts import BMIND, Study, datasets, simulate
 from bayes_cts.analysis.likelihood_ratio import likelihood_ratio_test
 from bayes_cts.analysis.linear_test import interaction_test
 from bayes_cts.analysis.two_stage import two_stage_test
@@ -21,7 +21,7 @@ SEEDS = range(3)
 
 
 def count_tests(study: Study) -> dict[str, pd.DataFrame]:
-    options = {"bulk_effects": "~ rin"}
+    options = {"bulk_effects": "~ rin" if "rin" in study.samples else None}
     tables = {
         name: likelihood_ratio_test(study, "condition", conventions=name, **options)
         for name in ("calibrated", "r")
@@ -71,6 +71,16 @@ def size() -> pd.DataFrame:
     ).T
 
 
+def donors() -> pd.DataFrame:
+    """Discoveries, all false, when the example's donors get random labels."""
+    study, rng, calls = datasets.covid_study(), np.random.default_rng(0), []
+    for _ in range(20):
+        labels = rng.permutation(np.resize(["control", "case"], len(study.obs)))
+        tables = count_tests(study.assign(condition=labels))
+        calls.append({name: (table["q_value"] < 0.1).sum() for name, table in tables.items()})
+    return pd.DataFrame(calls).agg(["mean", "median", "max"])
+
+
 def power() -> pd.DataFrame:
     scores = {}
     for samples in (100, 200):
@@ -108,7 +118,14 @@ def speed() -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    runs = {"parity": parity, "size": size, "power": power, "two-stage": two_stage, "speed": speed}
+    runs = {
+        "parity": parity,
+        "size": size,
+        "donors": donors,
+        "power": power,
+        "two-stage": two_stage,
+        "speed": speed,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", choices=runs)
     print(runs[parser.parse_args().run]().to_string(float_format="{:.3g}".format))

@@ -57,7 +57,7 @@ def test_r_conventions_reproduce_r(study):
     for column, logs in (("ml_level", r["log_case"]), ("ml_baseline", r["log_control"])):
         typical = np.exp(logs).groupby(r["gene"]).transform("mean")
         assert ((ours[column] * uncentre - np.exp(logs)).abs() < 0.005 * typical).all()
-    # R stops refitting early, which shows only where the statistic is near 0.
+    # Tolerances differ, which shows where the statistic is near 0.
     small = r["p_value"] < 0.5
     np.testing.assert_allclose(ours["p_value"][small], r["p_value"][small], rtol=0.01)
     assert (ours["p_value"] - r["p_value"]).abs().quantile(0.98) < 0.005
