@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayes_cts.analysis.long_table import long_table
 from bayes_cts.analysis.restore import model_of
 from bayes_cts.data.design import Levels
 from bayes_cts.errors import InputError
@@ -41,26 +42,39 @@ class Contrasts:
     def prior_variances(self, data: GeneData) -> np.ndarray:
         covariance = self.model.effect_covariance(data)
         if covariance is None:
-            return self.compiled.simulate(200, data, seed=0)["effect"].reshape(200, -1).dot(self.on_effect.T).var(0)
+            return (
+                self.compiled.simulate(200, data, seed=0)["effect"]
+                .reshape(200, -1)
+                .dot(self.on_effect.T)
+                .var(0)
+            )
         return (self.on_effect @ covariance * self.on_effect).sum(1)
 
-    def table(self, genes: pd.Index, rows: Sequence[np.ndarray], columns: Sequence[str], every: pd.Index) -> pd.DataFrame:
+    def table(
+        self, genes: pd.Index, rows: Sequence[np.ndarray], columns: Sequence[str], every: pd.Index
+    ) -> pd.DataFrame:
         """A long table over `every` gene, which is NaN for those that are not among `genes`."""
         values = np.full((len(every), len(self.on_effect), len(columns)), np.nan)
         values[every.get_indexer(genes)] = np.reshape(rows, (-1, *values.shape[1:]))
-        labels = [every, list(self.weights), self.model.study.cell_types]
-        index = pd.MultiIndex.from_product(labels, names=["gene", "contrast", "cell_type"]).swaplevel()
-        return pd.DataFrame(values.reshape(len(index), -1), index, list(columns)).reset_index()
+        types = self.model.study.cell_types
+        by_type = values.reshape(len(every), len(self.weights), len(types), -1).transpose(3, 0, 2, 1)
+        return long_table(every, types, self.weights, **dict(zip(columns, by_type)))
 
 
-def contrasts_of(idata: xr.DataTree, term: str, levels: Levels | None, at: Mapping[str, Any] | None) -> Contrasts:
+def contrasts_of(
+    idata: xr.DataTree, term: str, levels: Levels | None, at: Mapping[str, Any] | None
+) -> Contrasts:
     model = model_of(idata)
     if term in model.bulk_design.terms or not model.cell_design.terms:
-        raise InputError(f'{term!r} has no effect within cell types in this fit. Fit with cell_effects="~ {term}".')
+        raise InputError(
+            f'{term!r} has no effect within cell types in this fit. Fit with cell_effects="~ {term}".'
+        )
     compiled = model.compile()
     variable = compiled.model.named_vars.get("effect")
     plain = variable in compiled.model.free_RVs and compiled.model.rvs_to_transforms[variable] is None
     if not plain or compiled.dims("effect") != ["cell_term", "cell_type"]:
-        raise InputError('To be tested, a model needs an unbounded variable "effect" with dims ("cell_term", "cell_type").')
+        raise InputError(
+            'To be tested, a model needs an unbounded variable "effect" with dims ("cell_term", "cell_type").'
+        )
     compiled.prepare()
     return Contrasts(model, compiled, term, model.cell_design.contrasts(term, levels, at))

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import special, stats
+from scipy import special
 
-from bayes_cts.analysis.contrasts import Contrasts, contrasts_of
+from bayes_cts.analysis.contrasts import contrasts_of
 from bayes_cts.analysis.fdr import add_q_values
 from bayes_cts.analysis.restore import fitted_genes, genes_of, map_genes, read_draws
 from bayes_cts.data.design import Levels
@@ -50,11 +50,15 @@ def differential(
         the share of the prior's variance that the data removed: near 0, the row only echoes the prior.
     """
     if not 0 < interval < 1 or not 0 <= min_log2_fc < np.inf:
-        raise InputError(f"interval must lie between 0 and 1 ({interval}), and min_log2_fc be at least 0 ({min_log2_fc}).")
+        raise InputError(
+            f"interval must lie between 0 and 1 ({interval}), and min_log2_fc be at least 0 ({min_log2_fc})."
+        )
     contrasts = contrasts_of(idata, term, contrast, at)
     model, fitted = contrasts.model, fitted_genes(idata).intersection(genes_of(idata, genes), sort=False)
     sampled = record_of(idata, "settings")["method"] == "nuts"
-    test = _GeneTest(contrasts.compiled, contrasts.on_effect, contrasts.on_point, min_log2_fc, interval, sampled)
+    test = _GeneTest(
+        contrasts.compiled, contrasts.on_effect, contrasts.on_point, min_log2_fc, interval, sampled
+    )
 
     def arguments(block: pd.Index) -> Iterable[tuple[Any, ...]]:
         for gene, draws in zip(block, read_draws(idata, block, ["effect"])):
@@ -92,7 +96,9 @@ class _GeneTest:
         else:
             p_values = 2 * np.minimum(tail, 1 - tail)
         resolved = 1 - variance / prior_variances
-        return np.column_stack([mean, np.sqrt(variance), lower, upper, p_values.clip(0, 1), resolved.clip(0, 1)])
+        return np.column_stack(
+            [mean, np.sqrt(variance), lower, upper, p_values.clip(0, 1), resolved.clip(0, 1)]
+        )
 
     def _tail(self, data: GeneData, signs: np.ndarray, draws: np.ndarray, value: float) -> np.ndarray:
         """P(signed change < value). The expansion sees one mode, so the draws may overrule it."""

@@ -34,7 +34,9 @@ def expression_draws(idata: xr.DataTree, genes: str | Iterable[str], *, seed: in
         model.draw_expression(model.gene_data(gene), parameters, gene_rng(seed, gene)).astype(np.float32)
         for gene, parameters in zip(chosen, read_draws(idata, chosen))
     ]
-    labels = {dim: idata["posterior"][dim].to_numpy() for dim in ("chain", "draw")} | {"gene": as_labels(chosen)}
+    labels = {dim: idata["posterior"][dim].to_numpy() for dim in ("chain", "draw")} | {
+        "gene": as_labels(chosen)
+    }
     labels |= {dim: idata["expression"][dim].to_numpy() for dim in ("cell_type", "obs")}
     values = np.stack(draws, axis=1).reshape([len(axis) for axis in labels.values()])
     return xr.DataArray(values, labels, name="expression", attrs=expression(idata).attrs)
@@ -51,7 +53,9 @@ def to_anndata(idata: xr.DataTree, genes: str | Iterable[str] | None = None, *, 
     values, study, chosen = expression(idata, genes), study_of(idata), genes_of(idata, genes)
     names = study.cell_types.str.replace("/", "_")
     if names.has_duplicates:
-        raise InputError(f"{examples(study.cell_types[names.duplicated(keep=False)])} would share a layer. Rename one.")
+        raise InputError(
+            f"{examples(study.cell_types[names.duplicated(keep=False)])} would share a layer. Rename one."
+        )
     layers = {}
     for statistic, suffix in {"mean": "", **({"sd": " sd"} if sd else {})}.items():
         array = values[statistic].to_numpy()
@@ -61,7 +65,7 @@ def to_anndata(idata: xr.DataTree, genes: str | Iterable[str] | None = None, *, 
         study.select(genes=chosen).log2_values().to_numpy(np.float32).T,
         obs=study.samples,
         var=pd.DataFrame(diagnostics.loc[chosen]),
-        obsm={"fractions": study.fractions.set_axis(names, axis=1)},
+        obsm={"fractions": study.fractions.set_axis(names, axis=1)},  # ty: ignore[invalid-argument-type]
         layers=layers,
         uns={"unit": values.attrs["unit"], "cell_types": list(study.cell_types)},
     )
@@ -70,4 +74,6 @@ def to_anndata(idata: xr.DataTree, genes: str | Iterable[str] | None = None, *, 
 def _require_expression(idata: xr.DataTree) -> None:
     name = record_of(idata, "model")["class"]
     if "expression" not in idata.children:
-        raise InputError(f"{name} does not estimate each sample's expression. Fit CountMIND or BMIND for that.")
+        raise InputError(
+            f"{name} does not estimate each sample's expression. Fit CountMIND or BMIND for that."
+        )

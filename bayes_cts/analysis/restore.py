@@ -29,9 +29,15 @@ def model_of(idata: xr.DataTree) -> Any:
 
     record = record_of(idata, "model")
     if record["class"] not in MODEL_CLASSES:
-        raise InputError(f"This result is from your own model {record['class']}. Define or import that class first.")
-    reference = Reference.from_dataset(idata["reference"].to_dataset()) if "reference" in idata.children else None
-    model = MODEL_CLASSES[record["class"]](study_of(idata), reference, priors=record["priors"], **record["arguments"])
+        raise InputError(
+            f"This result is from your own model {record['class']}. Define or import that class first."
+        )
+    reference = (
+        Reference.from_dataset(idata["reference"].to_dataset()) if "reference" in idata.children else None
+    )
+    model = MODEL_CLASSES[record["class"]](
+        study_of(idata), reference, priors=record["priors"], **record["arguments"]
+    )
     model = model.with_learned(record["learned"])
     model.priors = record["resolved_priors"]
     return model
@@ -40,7 +46,9 @@ def model_of(idata: xr.DataTree) -> Any:
 def genes_of(idata: xr.DataTree, genes: str | Iterable[str] | None = None) -> pd.Index:
     """The result's genes, or a checked choice among them."""
     require_result(idata)
-    return select_genes(pd.Index(idata[STATUS]["gene"].to_numpy(), dtype="str", name="gene"), genes, "the result")
+    return select_genes(
+        pd.Index(idata[STATUS]["gene"].to_numpy(), dtype="str", name="gene"), genes, "the result"
+    )
 
 
 def fitted_genes(idata: xr.DataTree, genes: str | Iterable[str] | None = None) -> pd.Index:
@@ -49,17 +57,24 @@ def fitted_genes(idata: xr.DataTree, genes: str | Iterable[str] | None = None) -
     status = idata[STATUS].to_series()[chosen]
     drawn = status.isin(["ok", "not converged"]).to_numpy()
     if genes is not None and not drawn.all():
-        raise InputError(f"There are no draws for {examples(chosen[~drawn])}: {examples(status[~drawn].unique())}.")
+        raise InputError(
+            f"There are no draws for {examples(chosen[~drawn])}: {examples(status[~drawn].unique())}."
+        )
     return chosen[drawn]
 
 
-def read_draws(idata: xr.DataTree, genes: pd.Index, names: Iterable[str] | None = None) -> list[dict[str, np.ndarray]]:
+def read_draws(
+    idata: xr.DataTree, genes: pd.Index, names: Iterable[str] | None = None
+) -> list[dict[str, np.ndarray]]:
     """Each gene's draws of each variable, chains end to end. Only these genes are read from disk."""
     posterior = idata["posterior"].to_dataset()
     rows = posterior.indexes["gene"].get_indexer(genes)
     arrays = {name: posterior.variables[name][:, :, rows].to_numpy() for name in names or posterior.data_vars}
     return [
-        {str(name): array[:, :, g].reshape(-1, *array.shape[3:]).astype(float) for name, array in arrays.items()}
+        {
+            str(name): array[:, :, g].reshape(-1, *array.shape[3:]).astype(float)
+            for name, array in arrays.items()
+        }
         for g in range(len(genes))
     ]
 

@@ -88,6 +88,7 @@ class Study:
             "samples": annotations,
             "library_size": pd.Series(np.nansum(linear, 0), obs, name="library_size"),
             "depth": pd.Series(resolve_depth(depth, linear, scale, annotations, notes), obs, name="depth"),
+            "default_depth": pd.Series(depth is None, obs, name="default_depth"),
             "fraction_error": None if fraction_error is None else align_error(fraction_error, shares, notes),
         }
         notes = [note for note in notes if note not in inherited]
@@ -135,6 +136,11 @@ class Study:
     def depth(self) -> pd.Series:
         """The count models' offset. It defaults to 1 for values that are not counts."""
         return self._view("depth")
+
+    @property
+    def depth_was_chosen(self) -> bool:
+        """Whether `depth` was given, so that a model must not put its own default in its place."""
+        return not self._tables["default_depth"].all()
 
     @property
     def fraction_error(self) -> pd.DataFrame | None:
@@ -291,4 +297,5 @@ _DIMS = {
     "fraction_error": ("obs", "cell_type"),
     "library_size": ("obs",),
     "depth": ("obs",),
+    "default_depth": ("obs",),
 }

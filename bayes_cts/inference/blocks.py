@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cache
 from itertools import islice
@@ -47,7 +47,7 @@ def map_blocks(
     cores: int,
     client: Any = None,
     progress: str | None = None,
-) -> Iterator[tuple[slice, list[Any]]]:
+) -> Generator[tuple[slice, list[Any]]]:
     """Yield each block with its genes' results as it finishes. Close the iterator to stop the rest.
 
     `arguments` is called only shortly before a block starts, so memory does not grow with the run.
@@ -121,7 +121,7 @@ def _thread_pools() -> ThreadpoolController:
 
 
 @contextmanager
-def _progress_bar(label: str | None, total: int) -> Iterator[Callable[[int], Any]]:
+def _progress_bar(label: str | None, total: int) -> Generator[Callable[[int], Any]]:
     if label is None:
         yield lambda _count: None
         return
@@ -129,5 +129,7 @@ def _progress_bar(label: str | None, total: int) -> Iterator[Callable[[int], Any
 
     # Plain text draws alike in a terminal, a notebook and a log file; a log gets fewer lines.
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    with tqdm(desc=label, total=total, unit="gene", delay=1, mininterval=0.3 if live else 30, smoothing=0.05) as bar:
+    with tqdm(
+        desc=label, total=total, unit="gene", delay=1, mininterval=0.3 if live else 30, smoothing=0.05
+    ) as bar:
         yield bar.update

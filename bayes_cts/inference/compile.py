@@ -12,7 +12,14 @@ import pymc as pm
 from bayes_cts.errors import InputError, examples
 from bayes_cts.inference.laplace import Laplace, find_mode
 from bayes_cts.inference.program import PYTENSOR_LOCK, Call, Shapes, join, split
-from bayes_cts.inference.structure import SHEAR_STRENGTH, Shear, default_values, length_name, reported, structure_of
+from bayes_cts.inference.structure import (
+    SHEAR_STRENGTH,
+    Shear,
+    default_values,
+    length_name,
+    reported,
+    structure_of,
+)
 
 type GeneData = Mapping[str, Any]
 
@@ -29,11 +36,15 @@ class CompiledModel:
         self._defaults, self._structure = default_values(model, shear), structure_of(model, shear)
         start = self._structure.start(self._defaults)
         self.free_shapes = _shapes(model.free_RVs, start)
-        self.reported_shapes = _shapes(reported(model), self._structure.reported_slowly(self._defaults, *start))
+        self.reported_shapes = _shapes(
+            reported(model), self._structure.reported_slowly(self._defaults, *start)
+        )
         self.observed_shapes = _shapes(model.observed_RVs, self._structure.observations(self._defaults))
         self.size = _size(self.free_shapes)
         self._parameter_lengths = {
-            dim: size for name, shape in self.reported_shapes.items() for dim, size in zip(self.dims(name), shape)
+            dim: size
+            for name, shape in self.reported_shapes.items()
+            for dim, size in zip(self.dims(name), shape)
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,11 +81,15 @@ class CompiledModel:
         shapes = {name: self.reported_shapes[name] for name in self.free_shapes}
         observed = {name: values.shape for name, values in self.observations(data).items()}
         out_shapes = dict.fromkeys(shapes, ()) | observed
-        flat = self._structure.terms.bind(shapes, self._values(data)).rows(join(draws, shapes), _size(out_shapes))
+        flat = self._structure.terms.bind(shapes, self._values(data)).rows(
+            join(draws, shapes), _size(out_shapes)
+        )
         terms = split(flat, out_shapes)
         return {name: terms[name] for name in shapes}, {name: terms[name] for name in observed}
 
-    def simulate(self, draws: Mapping[str, np.ndarray] | int, data: GeneData, seed: int) -> dict[str, np.ndarray]:
+    def simulate(
+        self, draws: Mapping[str, np.ndarray] | int, data: GeneData, seed: int
+    ) -> dict[str, np.ndarray]:
         """New observations for each of `draws`; or that many draws of everything from the prior."""
         if isinstance(draws, int):
             function, rows = self._structure.prior, [[]] * draws

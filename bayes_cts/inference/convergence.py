@@ -29,7 +29,12 @@ def chain_diagnostics(draws: np.ndarray) -> dict[str, np.ndarray]:
     scores = _normal_scores(halves.shape[1])
     arrays = [np.ascontiguousarray(array, dtype=float) for array in (halves, folded, cuts)]
     r_hat, bulk, tail, mean = _diagnose(*arrays, order, folded.argsort(), scores, half)
-    return {"r_hat": r_hat if chains > 1 else r_hat * np.nan, "ess_bulk": bulk, "ess_tail": tail, "mcse": mean**-0.5}
+    return {
+        "r_hat": r_hat if chains > 1 else r_hat * np.nan,
+        "ess_bulk": bulk,
+        "ess_tail": tail,
+        "mcse": mean**-0.5,
+    }
 
 
 def energy_fraction(energy: np.ndarray) -> float:

@@ -69,7 +69,9 @@ def fit_gene(
         values, record = fit(compiled, data, laplace, settings, rng, stop)
         if not np.isfinite(values).all():
             raise FloatingPointError("some draws are not finite")
-        record |= {f"posterior/{name}": part for name, part in split(values, compiled.reported_shapes).items()}
+        record |= {
+            f"posterior/{name}": part for name, part in split(values, compiled.reported_shapes).items()
+        }
         if summarise is not None:
             draws = split(values.reshape(-1, values.shape[-1]).astype(float), compiled.reported_shapes)
             record |= summarise(data, draws)
@@ -86,7 +88,12 @@ def _report(compiled: CompiledModel, data: GeneData, points: np.ndarray) -> np.n
 
 
 def _approximate(
-    compiled: CompiledModel, data: GeneData, laplace: Laplace, settings: Settings, rng: np.random.Generator, _stop: Any
+    compiled: CompiledModel,
+    data: GeneData,
+    laplace: Laplace,
+    settings: Settings,
+    rng: np.random.Generator,
+    _stop: Any,
 ) -> tuple[np.ndarray, Record]:
     points = laplace.mean + rng.normal(size=(settings.chains, settings.draws, compiled.size)) @ laplace.basis
     return _report(compiled, data, points), {"diagnostics/converged": laplace.found}

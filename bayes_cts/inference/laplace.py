@@ -92,7 +92,9 @@ class Slice:
         The volume is relative to the one that the full mode's curvature predicts; NaN if the search failed.
         """
         point = start + (values - self.constraints @ start) @ self.steer
-        value, log_volume, found = _climb(self.call.table, point, self.basis.copy(), np.empty(len(point) + 1), True)
+        value, log_volume, found = _climb(
+            self.call.table, point, self.basis.copy(), np.empty(len(point) + 1), True
+        )
         return point, value, log_volume if found else np.nan
 
 
@@ -103,7 +105,9 @@ def find_mode(call: Call, start: np.ndarray) -> Laplace:
 
 
 @kernel
-def _climb(call: np.ndarray, point: np.ndarray, basis: np.ndarray, gradient: np.ndarray, whitened: bool) -> tuple[float, float, bool]:
+def _climb(
+    call: np.ndarray, point: np.ndarray, basis: np.ndarray, gradient: np.ndarray, whitened: bool
+) -> tuple[float, float, bool]:
     """Alternate BFGS with whitening by the Hessian, within the span of `basis`. The arrays are updated."""
     slope = np.empty(len(basis))
     value, log_volume = log_density(call, point, gradient), 0.0
@@ -121,7 +125,9 @@ def _climb(call: np.ndarray, point: np.ndarray, basis: np.ndarray, gradient: np.
 
 
 @inner
-def _bfgs(call: np.ndarray, point: np.ndarray, basis: np.ndarray, value: float, gradient: np.ndarray) -> float:
+def _bfgs(
+    call: np.ndarray, point: np.ndarray, basis: np.ndarray, value: float, gradient: np.ndarray
+) -> float:
     size = len(basis)
     inverse = np.zeros((size, size))
     slope, step, change, pulled = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
@@ -161,7 +167,9 @@ def _bfgs(call: np.ndarray, point: np.ndarray, basis: np.ndarray, value: float, 
 
 
 @inner
-def _whiten(call: np.ndarray, point: np.ndarray, basis: np.ndarray, gradient: np.ndarray) -> tuple[float, bool]:
+def _whiten(
+    call: np.ndarray, point: np.ndarray, basis: np.ndarray, gradient: np.ndarray
+) -> tuple[float, bool]:
     """Give `basis` unit curvature at `point`. Returns its log change in volume, and whether that is exact."""
     size, spacing = len(basis), 1e-5
     hessian, root = np.empty((size, size)), np.empty((size, size))

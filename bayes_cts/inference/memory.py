@@ -25,7 +25,9 @@ def available_memory() -> float:
     return min(limits)
 
 
-def require_memory(fields: Mapping[str, Field], size: int, settings: Settings, cores: int, *, stored: bool) -> None:
+def require_memory(
+    fields: Mapping[str, Field], size: int, settings: Settings, cores: int, *, stored: bool
+) -> None:
     whole = sum(field.nbytes for field in fields.values())
     block = whole * min(1, BLOCK_SIZE / fields[STATUS].sizes["gene"])
     longest_trace = 8 * size * settings.chains * (settings.tune + settings.draws) * ATTEMPTS[-1][0]
@@ -34,5 +36,8 @@ def require_memory(fields: Mapping[str, Field], size: int, settings: Settings, c
     if needed > free:
         remedy = "Use fewer cores or draws."
         if working < free:
-            remedy = f'Pass store="run.zarr" to write genes to disk as they finish: that needs {working / 1e9:.1f} GB.'
-        raise InputError(f"This run needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. {remedy}")
+            remedy = 'Pass store="run.zarr" to write genes to disk as they finish: '
+            remedy += f"that needs {working / 1e9:.1f} GB."
+        raise InputError(
+            f"This run needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. {remedy}"
+        )

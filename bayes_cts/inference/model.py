@@ -11,7 +11,7 @@ from functools import partial
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,6 @@ class Summaries:
 class GeneModel(ABC):
     """One PyMC model that is fitted to each gene in turn, with that gene's values in its `pm.Data`."""
 
-    default_tune: ClassVar[int] = 100
     genes: pd.Index
 
     @abstractmethod
@@ -68,7 +67,7 @@ class GeneModel(ABC):
         """Coordinates of the summaries, where the declaration lacks them."""
         return {}
 
-    def shear(self, _model: pm.Model) -> Shear | None:
+    def shear(self, model: pm.Model) -> Shear | None:
         return None
 
     def summaries(self) -> Summaries | None:
@@ -95,7 +94,7 @@ class GeneModel(ABC):
         cores: int | None = None,
         chains: int = 2,
         draws: int = 200,
-        tune: int | None = None,
+        tune: int = 50,
         target_accept: float = 0.8,
         store: str | PathLike[str] | None = None,
         client: Any = None,
@@ -112,7 +111,7 @@ class GeneModel(ABC):
         if seed is None:
             earlier = stored_attributes(Path(store)).get("settings") if store else None
             seed = json.loads(earlier)["seed"] if earlier else secrets.randbits(32)
-        settings = Settings(method, seed, chains, draws, self.default_tune if tune is None else tune, target_accept)
+        settings = Settings(method, seed, chains, draws, tune, target_accept)
         compiled, summaries = self.compile(), self.summaries()
         fields = result.layout(compiled, settings, len(chosen), summaries.sizes if summaries else {})
         require_memory(fields, compiled.size, settings, cores, stored=store is not None)
@@ -130,7 +129,9 @@ class GeneModel(ABC):
                 compiled.prepare()
             task = partial(fit_gene, compiled, settings, summaries.compute if summaries else None)
             label = f"{type(self).__name__} ({method})" if progress else None
-            with closing(map_blocks(task, blocks, arguments, cores=cores, client=client, progress=label)) as run:
+            with closing(
+                map_blocks(task, blocks, arguments, cores=cores, client=client, progress=label)
+            ) as run:
                 for block, records in run:
                     result.write_block(arrays, fields, block, records)
 
@@ -169,9 +170,13 @@ def select_genes(available: pd.Index, genes: str | Iterable[str] | None, where: 
         return available
     chosen = pd.Index([genes] if isinstance(genes, str) or np.isscalar(genes) else list(genes)).astype(str)
     if len(absent := chosen[~chosen.isin(available)]):
-        raise InputError(f"{examples(absent)} not found in {where}, whose genes look like {examples(available, 3)}.")
+        raise InputError(
+            f"{examples(absent)} not found in {where}, whose genes look like {examples(available, 3)}."
+        )
     if chosen.has_duplicates:
-        raise InputError(f"{examples(chosen[chosen.duplicated()].unique())} listed twice. Give each gene once.")
+        raise InputError(
+            f"{examples(chosen[chosen.duplicated()].unique())} listed twice. Give each gene once."
+        )
     if chosen.empty:
         raise InputError("The list of genes is empty. Leave it out to use them all.")
     return chosen.rename(available.name)

@@ -16,6 +16,8 @@ from numba.extending import intrinsic
 # Every fast-math flag but those that assume away NaN and infinity, which mark a rejected point.
 FAST_MATH = {"arcp", "afn", "contract", "nsz", "reassoc"}
 
+_intrinsic: Any = intrinsic
+
 # A call is an int64 array: the entry point, then the address and shape of each input.
 ENTRY_SIGNATURE = types.int64(types.int64, types.int64, types.int64, types.int64)
 
@@ -35,7 +37,7 @@ def in_place(function: Callable[..., Any]) -> Any:
     return kernel(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
 
-@intrinsic
+@_intrinsic
 def pointer(_typing: Any, _address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
@@ -43,7 +45,7 @@ def pointer(_typing: Any, _address: Any) -> Any:
     return types.voidptr(types.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def _jump(_typing: Any, _entry: Any, _call: Any, _point: Any, _out: Any, _size: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         integer = ir.IntType(64)
@@ -56,7 +58,7 @@ def _jump(_typing: Any, _entry: Any, _call: Any, _point: Any, _out: Any, _size: 
 @in_place
 def run(call: np.ndarray, point: np.ndarray, out: np.ndarray) -> bool:
     """Evaluate a graph at `point`. False if it raised, or if its outputs did not fill `out` exactly."""
-    return _jump(call[0], call.ctypes.data, point.ctypes.data, out.ctypes.data, out.size) == 0  # ty: ignore
+    return _jump(call[0], call.ctypes.data, point.ctypes.data, out.ctypes.data, out.size) == 0
 
 
 @in_place

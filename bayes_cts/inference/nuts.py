@@ -56,7 +56,9 @@ def sample(
         _coords={},
     )
     # A blocking call would swallow Ctrl-C and return a short trace.
-    sampler = nutpie.sample(model, cores=1, blocking=False, progress_bar=False, return_raw_trace=True, **settings)
+    sampler = nutpie.sample(
+        model, cores=1, blocking=False, progress_bar=False, return_raw_trace=True, **settings
+    )
     try:
         draws, statistics = _wait(sampler, stop).get_arrow_trace()
     except KeyboardInterrupt:

@@ -74,8 +74,8 @@ class Program:
         self._data = _used(data, outputs)
         inputs = [*parameters, *(data[name] for name in self._data)]
         mode = get_mode("NUMBA").including("local_check_parameter_to_ninf_switch")
-        outputs = [pytensor.Out(pt.cast(output, "float64"), borrow=True) for output in outputs]
-        graph = pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore").vm.jit_fn
+        borrowed: Any = [pytensor.Out(pt.cast(output, "float64"), borrow=True) for output in outputs]
+        graph = pytensor.function(inputs, borrowed, mode=mode, on_unused_input="ignore").vm.jit_fn
 
         source = _entry_source(inputs, len(parameters), len(outputs))
         graph_key = CACHED_SRC_FUNCTIONS.get(graph.py_func)
@@ -124,13 +124,19 @@ def _used(data: Mapping[str, Variable], outputs: Sequence[Variable]) -> dict[str
     return {name: variable.type.dtype for name, variable in data.items() if variable in needed}
 
 
-def _data_only_terms(parameters: Sequence[Variable], data: Mapping[str, Variable], outputs: Sequence[Variable]) -> list[Variable]:
+def _data_only_terms(
+    parameters: Sequence[Variable], data: Mapping[str, Variable], outputs: Sequence[Variable]
+) -> list[Variable]:
     varying, from_data, terms = set(parameters), set(data.values()), {}
     for node in toposort(outputs):
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
             # Integers are mostly shapes, which PyTensor must see to simplify the graph.
-            terms |= {x: None for x in node.inputs if x in from_data and x.owner and "int" not in getattr(x.type, "dtype", "int")}
+            terms |= {
+                x: None
+                for x in node.inputs
+                if x in from_data and x.owner and "int" not in getattr(x.type, "dtype", "int")
+            }
         elif not from_data.isdisjoint(node.inputs):
             from_data.update(node.outputs)
     return list(terms)

@@ -112,19 +112,19 @@ def require_result(idata: Any) -> None:
     if version is None:
         raise InputError("This is not a bayes_cts result. Pass what a model's fit() or cts.load() returned.")
     if version > FORMAT_VERSION:
-        raise InputError(
-            f"This result has format {version}, and this bayes_cts reads up to {FORMAT_VERSION}. Upgrade it."
-        )
+        raise InputError(f"This result has format {version}, newer than {FORMAT_VERSION}. Update bayes_cts.")
 
 
 def save(idata: xr.DataTree, path: str | PathLike[str], *, overwrite: bool = False) -> None:
-    """Write a result as zarr if `path` ends in .zarr, else as netCDF. A failed write leaves nothing behind."""
+    """Write zarr if `path` ends in .zarr, else netCDF. A failed write leaves nothing behind."""
     require_result(idata)
     path = Path(path)
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists already. Choose another path, or pass overwrite=True.")
     if path.is_dir() and not (path / "zarr.json").exists():
-        raise InputError(f"{path} is a folder that holds no result. Give a path such as {path / 'result.nc'}.")
+        raise InputError(
+            f"{path} is a folder that holds no result. Give a path such as {path / 'result.nc'}."
+        )
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch) / path.name
         tree = idata.map_over_datasets(xr.Dataset.drop_encoding)
@@ -151,7 +151,7 @@ def load(path: str | PathLike[str], *, partial: bool = False) -> xr.DataTree:
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is not a result in netCDF or zarr form: {error}") from error
     require_result(idata)
-    pending = int((idata[STATUS] == PENDING).sum())
+    pending = (idata[STATUS].to_numpy() == PENDING).sum()
     if pending and not partial:
         raise InputError(
             f"The run in {path} has {pending} of {idata[STATUS].size} genes left. Repeat the call that "

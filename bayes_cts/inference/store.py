@@ -6,7 +6,7 @@ variable and its status is written last, so a block is either whole or still pen
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
@@ -27,7 +27,7 @@ def stored_attributes(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def open_store(path: Path, skeleton: xr.DataTree, fields: Mapping[str, Field]) -> Iterator[dict[str, Any]]:
+def open_store(path: Path, skeleton: xr.DataTree, fields: Mapping[str, Field]) -> Generator[dict[str, Any]]:
     """Create or resume the store of this very run, and hold it against any other."""
     path.parent.mkdir(parents=True, exist_ok=True)
     skeleton.attrs["data_hash"] = _data_hash(skeleton)
@@ -83,5 +83,7 @@ def _data_hash(tree: xr.DataTree) -> str:
         for name, variable in sorted(node.to_dataset().variables.items()):
             values = variable.to_numpy()
             digest.update(f"{node.path}/{name}".encode())
-            digest.update(np.ascontiguousarray(values) if values.dtype.kind in "fib" else repr(values.tolist()).encode())
+            digest.update(
+                np.ascontiguousarray(values) if values.dtype.kind in "fib" else repr(values.tolist()).encode()
+            )
     return digest.hexdigest()

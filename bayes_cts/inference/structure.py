@@ -54,14 +54,14 @@ def length_name(dim: str) -> str:
     return f"length of {dim}"
 
 
-def reported(model: pm.Model) -> list[Variable]:
+def reported(model: pm.Model) -> list[Any]:
     return [*model.free_RVs, *model.deterministics]
 
 
-class _once[T](cached_property[T]):  # noqa: N801
+class _once[T](cached_property[T]):
     """Built when first needed, by one thread."""
 
-    def __get__(self, instance: Any, owner: Any = None) -> T:  # ty: ignore[invalid-method-override]
+    def __get__(self, instance: Any, owner: Any = None) -> T:  # ty: ignore[incompatible-method-override]
         with PYTENSOR_LOCK:
             return super().__get__(instance, owner)
 
@@ -76,8 +76,10 @@ class Structure:
     def _build[T](self, kind: Callable[..., T], parameters: Sequence[Variable], outputs: Iterable[Any]) -> T:
         shared = _data(self._model)
         data = {name: variable.type(name=name) for name, variable in shared.items()}
-        outputs = clone_replace(list(outputs), dict(zip(shared.values(), data.values())))
-        return kind(parameters, data | self._shear_inputs, outputs)
+        # PyMC copies shared variables into some graphs; a copy keeps the original's container.
+        inputs, outputs = {variable.container: data[name] for name, variable in shared.items()}, list(outputs)
+        replacements = {variable: inputs[variable.container] for variable in _shared_tensors(outputs)}
+        return kind(parameters, data | self._shear_inputs, clone_replace(outputs, replacements))
 
     def _sheared(self, values: Sequence[Variable], sign: int = 1) -> list[Variable]:
         named = {variable.name: value for variable, value in zip(self._model.value_vars, values)}
@@ -86,10 +88,12 @@ class Structure:
             named |= self._shear.apply(named, strength if sign > 0 else -strength, *constants)
         return list(named.values())
 
-    def _from_sampler(self, outputs: Sequence[Variable]) -> tuple[list[Variable], list[Variable]]:
+    def _from_sampler(self, outputs: Any) -> tuple[list[Variable], list[Variable]]:
         """The sampler's coordinates, and `outputs` as functions of them."""
         coordinates = [value.type() for value in self._model.value_vars]
-        values = map(lambda old, new: old.type.filter_variable(new), self._model.value_vars, self._sheared(coordinates))
+        values = map(
+            lambda old, new: old.type.filter_variable(new), self._model.value_vars, self._sheared(coordinates)
+        )
         return coordinates, clone_replace(list(outputs), dict(zip(self._model.value_vars, values)))
 
     def _draws(self) -> dict[Variable, Variable]:
@@ -124,15 +128,17 @@ class Structure:
 
     @_once
     def density(self) -> Program:
-        coordinates, terms = self._from_sampler(self._model.logp(sum=False))
-        terms = rewrite_graph(terms, include=["canonicalize", "stabilize"])
-        gradient = pt.grad(None, coordinates, known_grads={term: pt.ones_like(term) for term in terms})
+        coordinates, graph = self._from_sampler(self._model.logp(sum=False))
+        terms: Any = rewrite_graph(graph, include=["canonicalize", "stabilize"])
+        gradient: Any = pt.grad(None, coordinates, known_grads={term: pt.ones_like(term) for term in terms})
         return self._build(Program, coordinates, [*gradient, pt.add(*(term.sum() for term in terms))])
 
     @_once
     def terms(self) -> Program:
         model, draws = self._model, self._draws()
-        terms = transformed_conditional_logp(model.basic_RVs, rvs_to_values=model.rvs_to_values | draws, rvs_to_transforms={})
+        terms: Any = transformed_conditional_logp(
+            model.basic_RVs, rvs_to_values=model.rvs_to_values | draws, rvs_to_transforms={}
+        )
         priors = [term.sum() for term in terms[: len(draws)]]
         return self._build(Program, list(draws.values()), priors + terms[len(draws) :])
 
@@ -143,13 +149,17 @@ class Structure:
     @_once
     def predictive(self) -> PythonFunction:
         draws = self._draws()
-        return self._build(PythonFunction, list(draws.values()), clone_replace(self._model.observed_RVs, draws))
+        return self._build(
+            PythonFunction, list(draws.values()), clone_replace(self._model.observed_RVs, draws)
+        )
 
 
 def _shear_values(shear: Shear | None) -> dict[str, np.ndarray]:
     if shear is None:
         return {}
-    return {SHEAR_STRENGTH: np.ones(())} | {f"shear {i}": constant for i, constant in enumerate(shear.constants)}
+    return {SHEAR_STRENGTH: np.ones(())} | {
+        f"shear {i}": constant for i, constant in enumerate(shear.constants)
+    }
 
 
 def _outputs(model: pm.Model) -> list[Variable]:
@@ -157,13 +167,15 @@ def _outputs(model: pm.Model) -> list[Variable]:
     return [*reported(model), *model.observed_RVs, *observations, *model.potentials]
 
 
+def _shared_tensors(outputs: Sequence[Variable]) -> list[SharedVariable]:
+    """Random number generators are shared too, and are left alone."""
+    return [x for x in ancestors(outputs) if isinstance(x, SharedVariable) and isinstance(x.type, TensorType)]
+
+
 def _data(model: pm.Model) -> dict[str, SharedVariable]:
     """Every `pm.Data` that is used, and the length of every dim that is, by name."""
-    shared = [
-        variable
-        for variable in ancestors(_outputs(model))
-        if isinstance(variable, SharedVariable) and isinstance(variable.type, TensorType)
-    ]
+    starts = [start for start in model.rvs_to_initial_values.values() if isinstance(start, Variable)]
+    shared = _shared_tensors(_outputs(model) + starts)
     names = {length: length_name(dim) for dim, length in model.dim_lengths.items()}
     names |= {variable: variable.name for variable in model.data_vars}
     return {names.get(variable, f"shared {i}"): variable for i, variable in enumerate(shared)}
@@ -175,7 +187,9 @@ def _fingerprint(model: pm.Model) -> Hashable:
     labels: dict[Variable, Hashable] = {variable: name for name, variable in _data(model).items()}
 
     def label(variable: Variable) -> Hashable:
-        return variable.signature() if isinstance(variable, Constant) else (labels.get(variable), variable.type)
+        return (
+            variable.signature() if isinstance(variable, Constant) else (labels.get(variable), variable.type)
+        )
 
     steps = []
     for position, node in enumerate(toposort(outputs)):

@@ -27,8 +27,13 @@ def align(reference: Reference | None, study: Study) -> AlignedReference:
     if reference is None:
         return AlignedReference(np.zeros(shape[0], bool), np.zeros(shape), None, np.zeros(shape), None, None)
     if not isinstance(reference, Reference):
-        raise InputError(f"reference must be a Reference, not {type(reference).__name__}. See Reference.from_cells.")
-    columns, rows = reference.cell_types.get_indexer(study.cell_types), reference.genes.get_indexer(study.genes)
+        raise InputError(
+            f"reference must be a Reference, not {type(reference).__name__}. See Reference.from_cells."
+        )
+    columns, rows = (
+        reference.cell_types.get_indexer(study.cell_types),
+        reference.genes.get_indexer(study.genes),
+    )
     if (columns < 0).any():
         raise InputError(
             f"The reference lacks the cell types {examples(study.cell_types[columns < 0])}. It has "
@@ -37,7 +42,9 @@ def align(reference: Reference | None, study: Study) -> AlignedReference:
     known = rows >= 0
     match_genes(study.genes, reference.genes, least=1 + min(len(study.genes), len(reference.genes)) // 10)
     profile = reference.profile.to_numpy()[np.ix_(rows, columns)] * known[:, None]
-    covariance = None if reference.covariance is None else reference.covariance[np.ix_(rows, columns, columns)]
+    covariance = (
+        None if reference.covariance is None else reference.covariance[np.ix_(rows, columns, columns)]
+    )
     one_read = None if reference.totals is None else 1e6 / reference.totals.to_numpy()[columns]
     noise = reference.noise[np.ix_(rows, columns)]
     return AlignedReference(known, profile, covariance, noise, one_read, reference.n_donors)

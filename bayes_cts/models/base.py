@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,8 @@ from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError, examples, require_choice
 from bayes_cts.inference.blocks import single_threaded_blas
 from bayes_cts.inference.compile import GeneData
-from bayes_cts.inference.gene import SkipGeneError
-from bayes_cts.inference.model import GeneModel
+from bayes_cts.inference.gene import SkipGeneError, Summarise
+from bayes_cts.inference.model import GeneModel, Summaries
 from bayes_cts.inference.result import as_labels
 from bayes_cts.models import display
 from bayes_cts.models.alignment import align
@@ -94,10 +94,10 @@ class Model(GeneModel):
         baseline: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(study, Study):
-            raise InputError(f"study must be a Study, not {type(study).__name__}: cts.Study(bulk, fractions, ...).")
+            raise InputError(f"study must be a Study, not {type(study).__name__}. See cts.Study.")
         if self.response == "counts" and study.scale != "counts":
             raise InputError(
-                f"{type(self).__name__} models read counts, but the study's scale is {study.scale!r}. Give it "
+                f"{type(self).__name__} models counts, but the scale is {study.scale!r}. Give it "
                 "raw or expected counts, not TPM, CPM or logs; or use BMIND, which takes any scale."
             )
         if len(study.cell_types) > MOST_CELL_TYPES:
@@ -135,11 +135,11 @@ class Model(GeneModel):
         """Settings learned from all of the study's genes."""
         return {}
 
-    def prior_data(self, _gene: int, _data: GeneData) -> dict[str, Any]:
+    def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:
         """More values for the gene at this position, given its `data`."""
         return {}
 
-    def effect_covariance(self, _data: GeneData) -> np.ndarray | None:
+    def effect_covariance(self, data: GeneData) -> np.ndarray | None:
         """The prior covariance of `effect`, taken row by row, where it has a closed form."""
         return None
 
@@ -160,11 +160,17 @@ class Model(GeneModel):
 
     def prior_table(self) -> pd.DataFrame:
         """Every setting's value, where that came from, and what it means."""
-        return prior_table(self.PRIORS, self.default_priors() | self.given_priors, self.learned, self.given_priors)
+        return prior_table(
+            self.PRIORS, self.default_priors() | self.given_priors, self.learned, self.given_priors
+        )
 
     def replace(self, **changes: Any) -> Self:
         """A model like this one but for some of the constructor's arguments."""
-        current = {"study": self.study, "reference": self.reference, "priors": self.given_priors}
+        current: dict[str, Any] = {
+            "study": self.study,
+            "reference": self.reference,
+            "priors": self.given_priors,
+        }
         return type(self)(**(current | self.arguments | changes))
 
     def with_learned(self, learned: Mapping[str, Any]) -> Self:
@@ -179,10 +185,13 @@ class Model(GeneModel):
         """Gene x sample, as the likelihood sees them."""
         return (self.study.bulk if self.response == "counts" else self.study.log2_values()).to_numpy()
 
+    def depths(self) -> pd.Series:
+        return self.study.depth
+
     @cached_property
     def sample_data(self) -> dict[str, np.ndarray]:
         """What all genes share. Samples are the last axis."""
-        fractions, log_depth = self.study.fractions.to_numpy(), np.log(self.study.depth.to_numpy())
+        fractions, log_depth = self.study.fractions.to_numpy(), np.log(self.depths().to_numpy())
         if (error := self.study.fraction_error) is not None:
             covariates = np.hstack([self.cell_design.matrix, self.bulk_design.matrix])
             fractions = expected_fractions(fractions, error.to_numpy(), covariates)
@@ -200,13 +209,19 @@ class Model(GeneModel):
         """Why each gene cannot be fitted, or ""."""
         given, present = self.study.bulk.to_numpy(), np.isfinite(self.values).sum(1)
         low, high = np.fmin.reduce(given, axis=1), np.fmax.reduce(given, axis=1)
-        means = len(self.study.cell_types) * (1 + len(self.cell_design.columns)) + len(self.bulk_design.columns)
-        reasons = {"too few samples": present <= means, "all zero": (low == 0) & (high == 0), "constant": low == high}
+        means = len(self.study.cell_types) * (1 + len(self.cell_design.columns)) + len(
+            self.bulk_design.columns
+        )
+        reasons = {
+            "too few samples": present <= means,
+            "all zero": (low == 0) & (high == 0),
+            "constant": low == high,
+        }
         return np.select(list(reasons.values()), list(reasons), "")
 
     def gene_data(self, gene: str) -> dict[str, Any]:
         """Samples in which the gene is missing are left out; `kept` marks the others."""
-        position = self.genes.get_loc(gene)
+        position = cast(int, self.genes.get_loc(gene))
         if self.skipped[position]:
             raise SkipGeneError(self.skipped[position])
         data = {"values": np.ascontiguousarray(self.values[position])} | self.sample_data
@@ -214,7 +229,9 @@ class Model(GeneModel):
         if not kept.all():
             data = {name: np.ascontiguousarray(array[..., kept]) for name, array in data.items()}
         data |= {name: value for name, value in self.priors.items() if not isinstance(value, str | None)}
-        profile = self.aligned.profile[position] if self.aligned.known[position] else self._flat_profile(position)
+        profile = (
+            self.aligned.profile[position] if self.aligned.known[position] else self._flat_profile(position)
+        )
         data |= {"kept": kept, "profile": profile}
         return data | self.prior_data(position, data)
 
@@ -234,6 +251,10 @@ class Model(GeneModel):
     def labels(self) -> dict[str, list[str]]:
         return self.coords()
 
+    def expression_summaries(self, compute: Summarise) -> Summaries:
+        sizes = {"cell_type": len(self.study.cell_types), "obs": len(self.study.obs)}
+        return Summaries(compute, {"expression/mean": sizes, "expression/sd": sizes})
+
     def to_pymc(self, gene: str) -> pm.Model:
         (gene,) = self.select_genes([gene])
         try:
@@ -243,7 +264,9 @@ class Model(GeneModel):
         with pm.Model(coords=self.coords() | {"obs": list(self.study.obs[data["kept"]])}) as model:
             self.declare(Data(data, self.DIMS))
         if not model.observed_RVs:
-            raise InputError(f'{type(self).__name__} declares no likelihood. Give one observed=data["values"].')
+            raise InputError(
+                f'{type(self).__name__} declares no likelihood. Give one observed=data["values"].'
+            )
         return model
 
     def describe(self) -> dict[str, Any]:
@@ -300,7 +323,9 @@ def _subject_codes(samples: pd.DataFrame, subject: str | None) -> np.ndarray:
     require_choice("subject", subject, samples.columns)
     codes, _ = pd.factorize(samples[subject])
     if (codes < 0).any():
-        raise InputError(f"{subject!r} is missing for {examples(samples.index[codes < 0])}. Give each a subject.")
+        raise InputError(
+            f"{subject!r} is missing for {examples(samples.index[codes < 0])}. Give each a subject."
+        )
     if codes.max() == 0:
         raise InputError(f"All samples have the same {subject!r}. Name the column that tells subjects apart.")
     return codes

@@ -35,23 +35,32 @@ class BMIND(Model):
             and each group's means have the reference's profile and covariance as their prior.
     """
 
-    default_tune = 50
     PRIORS: ClassVar[dict[str, Prior]] = {
         "preset": Prior("reference", "where the means and covariances are centred", PRESETS),
-        "groups": Prior("pooled", "one reference for all groups, or each group's own", ("pooled", "separate")),
+        "groups": Prior(
+            "pooled", "one reference for all groups, or each group's own", ("pooled", "separate")
+        ),
         "mean_variance": Prior(0.5, "variance of each type's mean around the profile"),
-        "reference_offset": Prior(0.0, "log2 factor that puts the reference on the bulk's scale", above=-np.inf),
-        "shift_sd": Prior(2.0, "sd of a gene's shift from the reference, common to its types", zero_allowed=True),
+        "reference_offset": Prior(
+            0.0, "log2 factor that puts the reference on the bulk's scale", above=-np.inf
+        ),
+        "shift_sd": Prior(
+            2.0, "sd of a gene's shift from the reference, common to its types", zero_allowed=True
+        ),
         **parts.COVARIANCE_PRIORS,
         "covariance_scale": Prior(1.0, "multiplies the covariance that the prior is centred on"),
         "noise_shape": Prior(1.0, "shape of the inverse-gamma prior on the noise variance"),
         "noise_share": Prior(0.02, "its scale, as a share of the gene's variance"),
         "noise_scale": Prior(None, "its scale outright, in place of noise_share"),
-        "effect_sd": Prior(1.5, "sd of a log2 effect within a type; widened in proportion where a gene's sd is over 0.3"),
+        "effect_sd": Prior(
+            1.5, "sd of a log2 effect within a type; widened in proportion where a gene's sd is over 0.3"
+        ),
         "bulk_effect_sd": Prior(1.5, "sd of a log2 effect on the whole sample, widened likewise"),
     }
 
-    def __init__(self, study: Study, reference: Reference | None = None, *, equation: int = 1, **options: Any) -> None:
+    def __init__(
+        self, study: Study, reference: Reference | None = None, *, equation: int = 1, **options: Any
+    ) -> None:
         super().__init__(study, reference, **options)
         require_choice("equation", equation, (1, 2))
         parts.require_proper_df(self)
@@ -60,7 +69,9 @@ class BMIND(Model):
         if reference is None and self.preset in ("reference", "paper"):
             raise InputError(f"The {self.preset!r} prior needs a reference. Give one, or use 'rough'.")
         if equation == 2 and not self.cell_design.columns:
-            raise InputError('Equation 2 compares groups. Name them first in cell_effects, as in "~ condition".')
+            raise InputError(
+                'Equation 2 compares groups. Name them first in cell_effects, as in "~ condition".'
+            )
         self._groups = self._group_references()
         # A subject's samples share its deviation in equation 2 too, or they would count as independent.
         self._has_covariance = equation == 1 or self.subject is not None
@@ -74,7 +85,9 @@ class BMIND(Model):
             return []
         factor = next(iter(self.cell_design.factors.values()))
         if factor.levels is None:
-            raise InputError(f"Equation 2 compares groups, but {factor.name} is numeric. Put the groups first.")
+            raise InputError(
+                f"Equation 2 compares groups, but {factor.name} is numeric. Put the groups first."
+            )
         if not separate:
             return [self.aligned] * len(factor.levels)
         conditions = {} if self.reference is None else self.reference.conditions
@@ -91,11 +104,19 @@ class BMIND(Model):
             defaults["shift_sd"] = 0.0
         if self.preset == "noninformative":
             wide = {"mean_variance": 1e4, "effect_sd": 100.0, "bulk_effect_sd": 100.0}
-            defaults |= wide | {"covariance_df": len(self.study.cell_types) + 2.0, "lkj_eta": 1.0, "lkj_spread": 1.0}
-        family = self.given_priors.get("covariance", defaults["covariance"]) if self._has_covariance else "none"
+            defaults |= wide | {
+                "covariance_df": len(self.study.cell_types) + 2.0,
+                "lkj_eta": 1.0,
+                "lkj_spread": 1.0,
+            }
+        family = (
+            self.given_priors.get("covariance", defaults["covariance"]) if self._has_covariance else "none"
+        )
         unused = {"noise_share" if "noise_scale" in self.given_priors else "noise_scale"}
         unused |= {"groups"} if self.equation == 1 else set() if self._has_covariance else {"covariance"}
-        return {name: value for name, value in parts.applicable(defaults, family).items() if name not in unused}
+        return {
+            name: value for name, value in parts.applicable(defaults, family).items() if name not in unused
+        }
 
     def learn(self) -> dict[str, Any]:
         usable = self.aligned.known & (self.skipped == "")
@@ -115,7 +136,9 @@ class BMIND(Model):
             return np.full(len(self.genes), self.preset)
         return super().prior_sources()
 
-    def _centres(self, gene: int, data: GeneData, source: AlignedReference) -> tuple[np.ndarray, np.ndarray, float]:
+    def _centres(
+        self, gene: int, data: GeneData, source: AlignedReference
+    ) -> tuple[np.ndarray, np.ndarray, float]:
         """The prior's profile and covariance for a gene, and the variance of its shift."""
         values, types = data["values"], len(data["fractions"])
         rough = np.eye(types) * values.var(ddof=1) / (self._mean_shares @ self._mean_shares)
@@ -134,7 +157,7 @@ class BMIND(Model):
         cell = np.kron(whitener(self.cell_design.prior_covariance), np.eye(len(self._mean_shares)))
         return cell, whitener(self.bulk_design.prior_covariance)
 
-    def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:  # ty: ignore[invalid-method-override]
+    def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:
         priors, variance = self.priors, data["values"].var(ddof=1)
         profile, covariance, shift = self._centres(gene, data, self.aligned)
         # An effect too large for its prior would be spread over the other types.
@@ -181,7 +204,7 @@ class BMIND(Model):
             "effect_whitener": joint[types:, types:],
         }
 
-    def effect_covariance(self, data: GeneData) -> np.ndarray:  # ty: ignore[invalid-method-override]
+    def effect_covariance(self, data: GeneData) -> np.ndarray:
         return np.linalg.inv(data["effect_whitener"].T @ data["effect_whitener"])
 
     def declare(self, data: Data) -> None:
@@ -199,16 +222,29 @@ class BMIND(Model):
 
     def likelihood(self, data: Data, alpha: Any, effect: Any, beta: Any, covariance: Any, noise: Any) -> None:
         """Declare the observed variable `y`. Override this alone to change the noise."""
-        inputs = alpha, effect, beta, covariance, noise, data["fractions"], data["cell_design"], data["bulk_design"]
+        inputs = (
+            alpha,
+            effect,
+            beta,
+            covariance,
+            noise,
+            data["fractions"],
+            data["cell_design"],
+            data["bulk_design"],
+        )
         if self.subject is None:
             NormalMixture("y", *inputs, observed=data["values"], dims="obs")
         else:
             RepeatedNormalMixture("y", *inputs, data["subject"], observed=data["values"], dims="obs")
 
-    def moments(self, data: Data, alpha: Any, effect: Any, beta: Any, covariance: Any, noise: Any) -> tuple[Any, Any]:
+    def moments(
+        self, data: Data, alpha: Any, effect: Any, beta: Any, covariance: Any, noise: Any
+    ) -> tuple[Any, Any]:
         """Each sample's mean and variance as plain tensors, for a `likelihood` of your own."""
         if self.subject is not None:
-            raise InputError("A subject's samples are correlated, so means and variances alone do not describe them.")
+            raise InputError(
+                "A subject's samples are correlated, so means and variances alone do not describe them."
+            )
         fractions, mean = data["fractions"], alpha @ data["fractions"]
         if self.cell_design.columns:
             mean += (data["cell_design"] * (effect @ fractions)).sum(0)
@@ -217,10 +253,10 @@ class BMIND(Model):
         return mean, (fractions * (covariance @ fractions)).sum(0) + noise
 
     def summaries(self) -> Summaries:
-        sizes = {"cell_type": len(self.study.cell_types), "obs": len(self.study.obs)}
-        compute = partial(bmind_expression.summarise, self.sample_data)
-        return Summaries(compute, {"expression/mean": sizes, "expression/sd": sizes})
+        return self.expression_summaries(partial(bmind_expression.summarise, self.sample_data))
 
-    def draw_expression(self, data: GeneData, draws: Mapping[str, np.ndarray], rng: np.random.Generator) -> np.ndarray:
+    def draw_expression(
+        self, data: GeneData, draws: Mapping[str, np.ndarray], rng: np.random.Generator
+    ) -> np.ndarray:
         """Draw x cell type x sample: a value of every sample's expression for each of `draws`."""
         return bmind_expression.draw(self.sample_data, data, draws, rng)

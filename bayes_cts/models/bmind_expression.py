@@ -22,20 +22,29 @@ def summarise(samples: Mapping[str, Array], data: GeneData, draws: Mapping[str, 
         levels = parameters[0][:, :, None] + parameters[1].transpose(0, 2, 1) @ samples["cell_design"]
         return {"expression/mean": levels.mean(0), "expression/sd": levels.std(0)}
     if repeated or not kept.all():
-        mean, sd = typed(_subject_moments, *parameters, *_observed(data), samples["cell_design"], samples["subject"])
+        mean, sd = typed(
+            _subject_moments, *parameters, *_observed(data), samples["cell_design"], samples["subject"]
+        )
     else:
         mean, sd = typed(_sample_moments, *parameters, *_observed(data)[:-1])
     return {"expression/mean": mean, "expression/sd": sd}
 
 
-def draw(samples: Mapping[str, Array], data: GeneData, draws: Mapping[str, Array], rng: np.random.Generator) -> Array:
+def draw(
+    samples: Mapping[str, Array], data: GeneData, draws: Mapping[str, Array], rng: np.random.Generator
+) -> Array:
     alpha, effect, *rest = _parameters(data, draws)
-    levels, subject = alpha[:, :, None] + effect.transpose(0, 2, 1) @ samples["cell_design"], samples["subject"]
+    levels, subject = (
+        alpha[:, :, None] + effect.transpose(0, 2, 1) @ samples["cell_design"],
+        samples["subject"],
+    )
     if "Sigma" in draws:
         for level, parameters in zip(levels, zip(alpha, effect, *rest)):
             mean, covariance = typed(_deviations, *parameters, *_observed(data), subject.max() + 1)
             root = np.linalg.cholesky(covariance.transpose(2, 0, 1))
-            level += (mean + np.einsum("skj,js->ks", root, rng.normal(size=mean.shape)))[:, subject.astype(int)]
+            level += (mean + np.einsum("skj,js->ks", root, rng.normal(size=mean.shape)))[
+                :, subject.astype(int)
+            ]
     return levels
 
 
@@ -87,7 +96,9 @@ def _deviations(
     x: Array, fractions: Array, cell_design: Array, bulk_design: Array, subject: Array, count: float,
 ) -> tuple[Array, Array]:  # fmt: skip
     residual = residuals(x, cell_levels(alpha, effect, cell_design), beta, fractions, bulk_design)
-    mean, spread, _ = subject_posterior(residual, invert(covariance)[0], noise, fractions, subject, int(count))
+    mean, spread, _ = subject_posterior(
+        residual, invert(covariance)[0], noise, fractions, subject, int(count)
+    )
     return mean, spread
 
 
@@ -101,7 +112,17 @@ def _subject_moments(
     total, squares = np.zeros(shape), np.zeros(shape)
     for d in range(len(alpha)):
         deviation, spread = _deviations(
-            alpha[d], effect[d], beta[d], covariance[d], noise[d], x, fractions, cell_design, bulk_design, subject, count
+            alpha[d],
+            effect[d],
+            beta[d],
+            covariance[d],
+            noise[d],
+            x,
+            fractions,
+            cell_design,
+            bulk_design,
+            subject,
+            count,
         )
         levels = cell_levels(alpha[d], effect[d], all_cell_design)
         for k in range(shape[0]):

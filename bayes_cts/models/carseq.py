@@ -28,12 +28,22 @@ class CARseq(CountModel):
     """
 
     variability = "log_dispersion"
-    PRIORS: ClassVar[dict[str, Prior]] = CountModel.PRIORS | parts.COVARIANCE_PRIORS | {
-        "covariance": Prior("none", "prior on how effects covary between types", ("none", *parts.FAMILIES)),
-        "effect_correlation": Prior(0.0, "the correlation that an inverse-Wishart is centred on", below=1, zero_allowed=True),
-    }
+    PRIORS: ClassVar[dict[str, Prior]] = (
+        CountModel.PRIORS
+        | parts.COVARIANCE_PRIORS
+        | {
+            "covariance": Prior(
+                "none", "prior on how effects covary between types", ("none", *parts.FAMILIES)
+            ),
+            "effect_correlation": Prior(
+                0.0, "the correlation that an inverse-Wishart is centred on", below=1, zero_allowed=True
+            ),
+        }
+    )
 
-    def __init__(self, study: Study, reference: Reference | None = None, *, depth: str = "offset", **options: Any) -> None:
+    def __init__(
+        self, study: Study, reference: Reference | None = None, *, depth: str = "offset", **options: Any
+    ) -> None:
         super().__init__(study, reference, **options)
         require_choice("depth", depth, ("offset", "fitted"))
         parts.require_proper_df(self)
@@ -58,7 +68,9 @@ class CARseq(CountModel):
         return data
 
     def coords(self) -> dict[str, list[str]]:
-        return super().coords() | {"bulk_term": self.bulk_design.columns + [DEPTH_TERM] * (self.depth == "fitted")}
+        return super().coords() | {
+            "bulk_term": self.bulk_design.columns + [DEPTH_TERM] * (self.depth == "fitted")
+        }
 
     def bulk_prior_covariance(self) -> np.ndarray:
         return block_diag(super().bulk_prior_covariance(), np.eye(int(self.depth == "fitted")) / 4)

@@ -29,13 +29,17 @@ class CountModel(Model):
     #: The variable whose prior follows expression level.
     variability: ClassVar[str]
     PRIORS: ClassVar[dict[str, Prior]] = {
-        "reference_weight": Prior(0.8, "how much of the reference's differences between types carries over", above=-np.inf),
+        "reference_weight": Prior(
+            0.8, "how much of the reference's differences between types carries over", above=-np.inf
+        ),
         "reference_sd": Prior(0.7, "sd of a type's log baseline around what the reference predicts"),
         "baseline_sd": Prior(1.0, "sd of a type's log baseline around the gene's level, with no reference"),
         "type_offsets": Prior([], "each type's log baseline relative to the others, in all genes"),
         "effect_sd": Prior(1.0, "sd of a natural-log effect within a type"),
         "bulk_effect_sd": Prior(1.0, "sd of a natural-log effect on the whole sample"),
-        "variability_trend": Prior([-2.5, 0.0, 0.0], "mean log variability, as a quadratic in log mean count"),
+        "variability_trend": Prior(
+            [-2.5, 0.0, 0.0], "mean log variability, as a quadratic in log mean count"
+        ),
         "variability_sd": Prior(1.5, "sd of a gene's log variability around that trend"),
         "outlier_rate": Prior(0.002, "share of counts that are outliers", below=0.5, zero_allowed=True),
     }
@@ -83,7 +87,9 @@ class CountModel(Model):
         logs, uncertainty = self._reference_logs
         mean = self.priors.get("reference_weight", 0) * logs + np.array(self.priors["type_offsets"])
         mean += (self._levels - np.log(np.exp(mean) @ self.mean_shares))[:, None]
-        sds = np.where(self.aligned.known, self.priors.get("reference_sd", 0), self.priors.get("baseline_sd", 0))
+        sds = np.where(
+            self.aligned.known, self.priors.get("reference_sd", 0), self.priors.get("baseline_sd", 0)
+        )
         return mean, uncertainty + LEVEL_SD**2 + sds[:, None, None] ** 2 * np.eye(logs.shape[1])
 
     @cached_property
@@ -111,17 +117,17 @@ class CountModel(Model):
     def bulk_prior_covariance(self) -> np.ndarray:
         return self.bulk_design.prior_covariance
 
-    def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:  # ty: ignore[invalid-method-override]
+    def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:
         return self._shared_prior_data | {
             "gamma_mean": self._baseline_prior[0][gene],
             "gamma_whitener": self._baseline_whiteners[gene],
             "variability_mean": self._trend_predictors[gene] @ data["variability_trend"],
         }
 
-    def effect_covariance(self, data: GeneData) -> np.ndarray:  # ty: ignore[invalid-method-override]
+    def effect_covariance(self, data: GeneData) -> np.ndarray:
         return np.linalg.inv(data["effect_whitener"].T @ data["effect_whitener"])
 
-    def shear(self, model: pm.Model) -> Shear | None:  # ty: ignore[invalid-method-override]
+    def shear(self, model: pm.Model) -> Shear | None:
         # A subclass may have declared these otherwise.
         needed = {"gamma", "effect"} if self.cell_design.columns else {"gamma"}
         if not needed <= {value.name for value in model.value_vars}:
@@ -140,12 +146,16 @@ class CountModel(Model):
 
     @staticmethod
     def sample_inputs(data: Data) -> list[Any]:
-        return [data[name] for name in ("fractions", "cell_design", "bulk_design", "log_depth", "outlier_rate")]
+        return [
+            data[name] for name in ("fractions", "cell_design", "bulk_design", "log_depth", "outlier_rate")
+        ]
 
     def learning_genes(self) -> np.ndarray:
-        """Genes with under a count a sample say next to nothing. Those with a reference have their own quota."""
+        """Genes with under a count a sample say little. Those with a reference have their own quota."""
         usable, known = (self.skipped == "") & (self._levels > 0), self.aligned.known
-        return np.concatenate([representative_genes(self, usable & kind, _LEARNING_GENES) for kind in (known, ~known)])
+        return np.concatenate(
+            [representative_genes(self, usable & kind, _LEARNING_GENES) for kind in (known, ~known)]
+        )
 
     def learn(self) -> dict[str, Any]:
         genes, learned = self.learning_genes(), {}
@@ -163,7 +173,9 @@ class CountModel(Model):
             learned |= model._learn_baseline(genes[found], *quick.moments(fits, "gamma"))
         return learned
 
-    def _learn_variability(self, genes: np.ndarray, mean: np.ndarray, covariance: np.ndarray) -> dict[str, Any]:
+    def _learn_variability(
+        self, genes: np.ndarray, mean: np.ndarray, covariance: np.ndarray
+    ) -> dict[str, Any]:
         predictors, trend = self._trend_predictors[genes, None], np.array(self.priors["variability_trend"])
         prior = predictors @ trend, np.full(covariance.shape, self.priors["variability_sd"] ** 2)
         likelihoods = NormalLikelihoods.without_prior(mean, covariance, *prior)
@@ -183,7 +195,9 @@ class CountModel(Model):
                 continue
             rows = genes[chosen]
             prior_mean, prior_covariance = (part[rows] for part in self._baseline_prior)
-            likelihoods = NormalLikelihoods.without_prior(mean[chosen], covariance[chosen], prior_mean, prior_covariance)
+            likelihoods = NormalLikelihoods.without_prior(
+                mean[chosen], covariance[chosen], prior_mean, prior_covariance
+            )
             predictors = np.dstack([logs[rows], np.broadcast_to(offsets, (len(rows), types, types))])
             weights, sd = likelihoods.best_prior(
                 prior_mean.mean(1, keepdims=True) + logs[rows],
@@ -193,5 +207,7 @@ class CountModel(Model):
                 np.geomspace(0.15, 3, 25),
             )
             learned["type_offsets"] = weights[1:]
-            learned |= {"reference_weight": 1 + weights[0], "reference_sd": sd} if known else {"baseline_sd": sd}
+            learned |= (
+                {"reference_weight": 1 + weights[0], "reference_sd": sd} if known else {"baseline_sd": sd}
+            )
         return learned

@@ -20,7 +20,7 @@ def representative_genes(model: Model, usable: np.ndarray, most: int) -> np.ndar
 class QuickFits:
     """Laplace fits of the same genes under changing priors, each starting from the last one's mode."""
 
-    def __init__(self, model: Model, genes: Sequence[int] | np.ndarray) -> None:
+    def __init__(self, model: Model, genes: np.ndarray) -> None:
         self._compiled, self._genes = model.compile(), model.genes[genes]
         self._positions = split(np.arange(self._compiled.size), self._compiled.free_shapes)
         self._starts: dict[str, np.ndarray] = {}
@@ -58,7 +58,12 @@ class NormalLikelihoods:
         return cls(precision, np.matvec(precision, mean) + np.matvec(prior_precision, mean - prior_mean))
 
     def best_prior(
-        self, mean: np.ndarray, predictors: np.ndarray, ridge: np.ndarray, covariance: np.ndarray, sds: np.ndarray
+        self,
+        mean: np.ndarray,
+        predictors: np.ndarray,
+        ridge: np.ndarray,
+        covariance: np.ndarray,
+        sds: np.ndarray,
     ) -> tuple[np.ndarray, float]:
         """The most probable b and s of the prior `N(mean + predictors @ b, covariance + s^2 I)`.
 

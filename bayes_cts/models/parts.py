@@ -44,7 +44,9 @@ def covariance_data(priors: Mapping[str, Any], centre: np.ndarray) -> dict[str, 
 def declare_covariance(name: str, model: Model, data: Data, log_factor: Any = 0.0) -> Any:
     dims = ("cell_type", "other_cell_type")
     if model.priors["covariance"] == "lkj":
-        return LKJCovariance(name, data["lkj_eta"], data["covariance_sds"], data["lkj_spread"], log_factor, dims=dims)
+        return LKJCovariance(
+            name, data["lkj_eta"], data["covariance_sds"], data["lkj_spread"], log_factor, dims=dims
+        )
     return InverseWishart(name, data["covariance_df"], data["covariance_scatter"], log_factor, dims=dims)
 
 

@@ -50,7 +50,10 @@ def check_priors(known: Mapping[str, Prior], given: str | Mapping[str, Any] | No
 
 
 def prior_table(
-    known: Mapping[str, Prior], defaults: Mapping[str, Any], learned: Mapping[str, Any], given: Mapping[str, Any]
+    known: Mapping[str, Prior],
+    defaults: Mapping[str, Any],
+    learned: Mapping[str, Any],
+    given: Mapping[str, Any],
 ) -> pd.DataFrame:
     """A row for each setting in `defaults`: its value, where that came from, and what it means."""
     layers = {"user": given, "learned": learned, "default": defaults}
@@ -58,7 +61,9 @@ def prior_table(
     for name in defaults:
         source = next(source for source, layer in layers.items() if name in layer)
         rows[name] = layers[source][name], source, known[name].meaning
-    return pd.DataFrame(list(rows.values()), pd.Index(rows, name="prior"), ["value", "source", "meaning"], object)
+    return pd.DataFrame(
+        list(rows.values()), pd.Index(rows, name="prior"), ["value", "source", "meaning"], object
+    )
 
 
 def rounded(value: Any) -> Any:

@@ -42,14 +42,18 @@ def _apply(values: Mapping[str, Any], strength: Any, *constants: Any) -> dict[st
 
 class _ShearOp(KernelOp):
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
-        gamma, effect, strength, anchors, _, regression = inputs
+        _, effect, strength, anchors, _, regression = inputs
         d_effect = cotangents[1] if hasattr(cotangents[1].type, "ndim") else effect
-        gradients = KernelOp(shear_pullback, [1, 2])(cotangents[0], d_effect, strength, anchors, outputs[2], regression)
+        gradients = KernelOp(shear_pullback, [1, 2])(
+            cotangents[0], d_effect, strength, anchors, outputs[2], regression
+        )
         return [*gradients, *self.no_gradients(inputs)[2:]]
 
 
 @kernel
-def shear(gamma: Array, effect: Array, strength: float, anchors: Array, shares: Array, regression: Array) -> tuple[Array, Array, Array]:
+def shear(
+    gamma: Array, effect: Array, strength: float, anchors: Array, shares: Array, regression: Array
+) -> tuple[Array, Array, Array]:
     """Also returns each type's share of the sum at each anchor."""
     types, new_gamma, new_effect, parts = gamma.size, gamma.copy(), effect.copy(), np.empty(shares.shape)
     for p in range(len(anchors)):
@@ -71,7 +75,9 @@ def shear(gamma: Array, effect: Array, strength: float, anchors: Array, shares: 
 
 
 @kernel
-def shear_pullback(d_gamma: Array, d_effect: Array, strength: float, anchors: Array, parts: Array, regression: Array) -> tuple[Array, Array]:
+def shear_pullback(
+    d_gamma: Array, d_effect: Array, strength: float, anchors: Array, parts: Array, regression: Array
+) -> tuple[Array, Array]:
     types, back_gamma, back_effect = d_gamma.size, d_gamma.copy(), d_effect.copy()
     for p in range(len(anchors)):
         d_gap = 0.0

@@ -65,7 +65,13 @@ def _linear_levels(gamma: Array, effect: Array, cell_design: Array) -> Array:
 
 @inner
 def shares_and_means(
-    gamma: Array, effect: Array, beta: Array, fractions: Array, cell_design: Array, bulk_design: Array, log_depth: Array
+    gamma: Array,
+    effect: Array,
+    beta: Array,
+    fractions: Array,
+    cell_design: Array,
+    bulk_design: Array,
+    log_depth: Array,
 ) -> tuple[Array, Array]:
     """Each type's share of a sample's expected count, and that count."""
     shares, mean = _linear_levels(gamma, effect, cell_design), np.zeros(log_depth.size)
@@ -84,7 +90,9 @@ def shares_and_means(
 
 
 @inner
-def _count_terms(y: Array, log_factorial: Array, mean: Array, dispersion: Array, rate: float) -> tuple[Array, Array, Array]:
+def _count_terms(
+    y: Array, log_factorial: Array, mean: Array, dispersion: Array, rate: float
+) -> tuple[Array, Array, Array]:
     """The pointwise log density, and its gradients for the log mean and the dispersion."""
     logp, d_log_mean, d_dispersion = np.empty(y.size), np.empty(y.size), np.empty(y.size)
     for i in range(y.size):
@@ -114,7 +122,9 @@ def count_mixture(
 ) -> tuple[Array, Array, Array, Array, float]:  # fmt: skip
     shares, mean = shares_and_means(gamma, effect, beta, fractions, cell_design, bulk_design, log_depth)
     dispersion, total = np.exp(log_dispersion), 0.0
-    logp, d_log_mean, d_dispersion = _count_terms(y, log_factorial, mean, np.full(y.size, dispersion), outlier_rate)
+    logp, d_log_mean, d_dispersion = _count_terms(
+        y, log_factorial, mean, np.full(y.size, dispersion), outlier_rate
+    )
     for i in range(y.size):
         total += d_dispersion[i]
     d_gamma, d_effect = level_gradients(shares, d_log_mean, cell_design)
@@ -143,7 +153,9 @@ def varying_count_mixture(
         for i in range(y.size):
             dispersion[i] += shares[k, i] * d_shares[k, i]
 
-    state, own_mean, own_dispersion = condition_on_earlier_visits(y, mean, dispersion, shares, covariance, subject)
+    state, own_mean, own_dispersion = condition_on_earlier_visits(
+        y, mean, dispersion, shares, covariance, subject
+    )
     logp, d_log_mean, d_dispersion = _count_terms(y, log_factorial, own_mean, own_dispersion, outlier_rate)
     d_levels, d_covariance = np.zeros(shares.shape), np.zeros((types, types))
     pull_back_through_visits(

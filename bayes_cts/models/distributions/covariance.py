@@ -174,7 +174,9 @@ def inverse_wishart_constant(df: float, scale: np.ndarray) -> float:
 
 
 @kernel
-def lkj(covariance: np.ndarray, eta: float, sds: np.ndarray, spread: float, log_factor: float, constant: float) -> tuple[float, np.ndarray, float]:
+def lkj(
+    covariance: np.ndarray, eta: float, sds: np.ndarray, spread: float, log_factor: float, constant: float
+) -> tuple[float, np.ndarray, float]:
     size = len(covariance)
     d_covariance, log_det = invert(covariance)
     total, d_log_factor = constant + (eta - 1) * log_det, 0.0
@@ -196,7 +198,9 @@ def lkj_constant(eta: float, sds: np.ndarray, spread: float) -> float:
     size = sds.size
     total = -size * (LOG_2 + np.log(spread) + LOG_2PI / 2)
     for k in range(1, size):
-        total -= k / 2 * np.log(np.pi) + math.lgamma(eta + (size - 1 - k) / 2) - math.lgamma(eta + (size - 1) / 2)
+        total -= (
+            k / 2 * np.log(np.pi) + math.lgamma(eta + (size - 1 - k) / 2) - math.lgamma(eta + (size - 1) / 2)
+        )
     return total
 
 
@@ -223,7 +227,11 @@ class _InverseWishartRV(FusedRV):
 
 
 class _LKJRV(FusedRV):
-    name, signature, _print_name = "cts_lkj", "(),(k),(),()->(k,k)", ("LKJCovariance", r"\operatorname{LKJCovariance}")
+    name, signature, _print_name = (
+        "cts_lkj",
+        "(),(k),(),()->(k,k)",
+        ("LKJCovariance", r"\operatorname{LKJCovariance}"),
+    )
     transform = CovarianceTransform()
 
     @staticmethod
@@ -232,7 +240,9 @@ class _LKJRV(FusedRV):
         return DensityOp(lkj, ndim=0, wrt=_WRT)(value, *parameters, constant)
 
     @staticmethod
-    def draw(rng: np.random.Generator, eta: float, sds: np.ndarray, spread: float, log_factor: float) -> np.ndarray:
+    def draw(
+        rng: np.random.Generator, eta: float, sds: np.ndarray, spread: float, log_factor: float
+    ) -> np.ndarray:
         # The correlations of a Wishart draw with these degrees of freedom are LKJ(eta).
         matrix = np.atleast_2d(stats.wishart.rvs(2 * eta + len(sds) - 1, np.eye(len(sds)), random_state=rng))
         scale = rng.lognormal(np.log(sds) + log_factor / 2, spread) / np.sqrt(matrix.diagonal())

@@ -23,6 +23,7 @@ from pytensor.graph.op import Op
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.raise_op import Assert
+from pytensor.tensor.exceptions import NotScalarConstantError
 from pytensor.tensor.random.op import RandomVariable
 
 from bayes_cts.inference import native
@@ -37,7 +38,11 @@ class KernelOp(Op):
     __props__ = ("module", "function", "output_ndims")
 
     def __init__(self, kernel: Any, output_ndims: Sequence[int]) -> None:
-        self.module, self.function, self.output_ndims = kernel.__module__, kernel.__name__, tuple(output_ndims)
+        self.module, self.function, self.output_ndims = (
+            kernel.__module__,
+            kernel.__name__,
+            tuple(output_ndims),
+        )
 
     def __str__(self) -> str:
         return self.function
@@ -49,6 +54,9 @@ class KernelOp(Op):
     def make_node(self, *inputs: Any) -> Apply:
         tensors = [pt.as_tensor(value).astype("float64") for value in inputs]
         return Apply(self, tensors, [pt.tensor(shape=(None,) * ndim) for ndim in self.output_ndims])
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return super().__call__(*inputs, **options)
 
     def no_gradients(self, inputs: Sequence[Variable]) -> list[Variable]:
         return [grad_not_implemented(self, i, value) for i, value in enumerate(inputs)]
@@ -81,14 +89,18 @@ class DensityOp(KernelOp):
 
 def typed(kernel: Any, *arrays: Any) -> Any:
     """Call a kernel from Python without compiling a copy for each mix of array layouts."""
-    values = [np.ascontiguousarray(array, dtype=float) if np.ndim(array) else float(array) for array in arrays]
+    values = [
+        np.ascontiguousarray(array, dtype=float) if np.ndim(array) else float(array) for array in arrays
+    ]
     _compile_once(kernel, tuple(map(np.ndim, arrays)))
     return kernel(*values)
 
 
 @cache
 def _compile_once(kernel: Any, ndims: tuple[int, ...]) -> None:
-    signature = tuple(numba.types.Array(numba.float64, n, "C", readonly=True) if n else numba.float64 for n in ndims)
+    signature = tuple(
+        numba.types.Array(numba.float64, n, "C", readonly=True) if n else numba.float64 for n in ndims
+    )
     with global_compiler_lock:
         if signature not in kernel.signatures:
             kernel.compile(signature)
@@ -100,7 +112,7 @@ def _common_value(weights: Any) -> Any:
         return weights
     try:
         return pt.get_underlying_scalar_constant_value(weights)
-    except pt.exceptions.NotScalarConstantError:
+    except NotScalarConstantError:
         message = "This likelihood's gradient needs the same weight on every sample."
         return Assert(message)(weights[0], pt.eq(weights, weights[0]).all())
 
@@ -108,7 +120,11 @@ def _common_value(weights: Any) -> Any:
 @cache
 def _source_hash(module: str) -> str:
     """Numba would not notice that a kernel inside a cached graph has changed."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(native.__file__), Path(inspect.getfile(import_module(module)))]
+    files = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        Path(native.__file__),
+        Path(inspect.getfile(import_module(module))),
+    ]
     return sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -126,11 +142,13 @@ def _funcify(op: KernelOp, node: Apply, **_options: Any) -> tuple[Any, str]:
         f"    return {', '.join(tensors)}"
     )
     fused = compile_numba_function_src(source, "fused", {"__name__": __name__, "np": np, "kernel": op.kernel})
-    return numba_njit(fused), sha256(f"{op.module} {op} {source} {_source_hash(op.module)}".encode()).hexdigest()
+    return numba_njit(fused), sha256(
+        f"{op.module} {op} {source} {_source_hash(op.module)}".encode()
+    ).hexdigest()
 
 
 class FusedRV(RandomVariable):
-    """Subclasses give `signature`, `density` (an op of the value, then the parameters), `draw` and `start`."""
+    """Subclasses give `signature`, `density` (of the value, then the parameters), `draw` and `start`."""
 
     dtype = "float64"
     density: Callable[..., Any]
@@ -149,7 +167,7 @@ class FusedDistribution(pm.distributions.Continuous):
     """Takes its parameters by position, in the order of its op's signature."""
 
     @classmethod
-    def dist(cls, *parameters: Any, **options: Any) -> Any:  # ty: ignore[invalid-method-override]
+    def dist(cls, *parameters: Any, **options: Any) -> Any:
         return super().dist([pt.as_tensor(value).astype("float64") for value in parameters], **options)
 
 

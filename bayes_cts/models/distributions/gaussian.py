@@ -8,8 +8,8 @@ from scipy.linalg import solve_triangular
 
 from bayes_cts.inference.native import dot, inner, kernel
 from bayes_cts.models.distributions.covariance import invert
-from bayes_cts.models.distributions.linear import add_combination, inner_products
 from bayes_cts.models.distributions.fused import DensityOp, FusedDistribution, FusedRV
+from bayes_cts.models.distributions.linear import add_combination, inner_products
 from bayes_cts.models.distributions.simd import LOG_2PI, log
 
 
@@ -19,7 +19,9 @@ def whitener(covariance: np.ndarray) -> np.ndarray:
 
 
 @inner
-def _density(x: np.ndarray, mean: np.ndarray, whiten: np.ndarray, d_x: np.ndarray, d_mean: np.ndarray) -> float:
+def _density(
+    x: np.ndarray, mean: np.ndarray, whiten: np.ndarray, d_x: np.ndarray, d_mean: np.ndarray
+) -> float:
     total = 0.0
     for j in range(x.size):
         z = 0.0
@@ -35,19 +37,25 @@ def _density(x: np.ndarray, mean: np.ndarray, whiten: np.ndarray, d_x: np.ndarra
 
 
 @kernel
-def vector_normal(x: np.ndarray, mean: np.ndarray, whiten: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+def vector_normal(
+    x: np.ndarray, mean: np.ndarray, whiten: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
     d_x, d_mean = np.empty(x.shape), np.empty(x.shape)
     return _density(x, mean, whiten, d_x, d_mean), d_x, d_mean
 
 
 @kernel
-def matrix_normal(x: np.ndarray, mean: np.ndarray, whiten: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+def matrix_normal(
+    x: np.ndarray, mean: np.ndarray, whiten: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
     d_x, d_mean = np.empty(x.shape), np.empty(x.shape)
     return _density(x.ravel(), mean.ravel(), whiten, d_x.ravel(), d_mean.ravel()), d_x, d_mean
 
 
 @kernel
-def correlated_rows(x: np.ndarray, whiten: np.ndarray, covariance: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+def correlated_rows(
+    x: np.ndarray, whiten: np.ndarray, covariance: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
     rows, types = x.shape
     precision, log_det = invert(covariance)
     d_x, d_covariance, total = np.zeros(x.shape), np.zeros((types, types)), 0.0
@@ -75,7 +83,11 @@ class _NormalRV(FusedRV):
 
 
 class _VectorNormalRV(_NormalRV):
-    name, signature, _print_name = "cts_vector_normal", "(k),(k,k)->(k)", ("MvNormal", r"\operatorname{MvNormal}")
+    name, signature, _print_name = (
+        "cts_vector_normal",
+        "(k),(k,k)->(k)",
+        ("MvNormal", r"\operatorname{MvNormal}"),
+    )
     density = DensityOp(vector_normal, ndim=0, wrt={"x": 1, "mean": 1})
 
 
@@ -113,6 +125,6 @@ class VectorNormal(FusedDistribution):
 
 
 class MatrixNormal(FusedDistribution):
-    """`MatrixNormal(name, mean, whitener(covariance))`, for the covariance of the entries taken row by row."""
+    """`MatrixNormal(name, mean, whitener(covariance))`, with the entries taken row by row."""
 
     rv_op = _MatrixNormalRV()

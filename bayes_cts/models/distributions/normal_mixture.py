@@ -54,7 +54,14 @@ def normal_mixture(
         logp[i] = -(log(variance[i]) + LOG_2PI + residual[i] * d_mean[i]) / 2
         d_noise += d_variance[i]
     d_alpha, d_effect = level_gradients(fractions, d_mean, cell_design)
-    return logp, d_alpha, d_effect, inner_products(bulk_design, d_mean), outer_sum(fractions, d_variance), d_noise
+    return (
+        logp,
+        d_alpha,
+        d_effect,
+        inner_products(bulk_design, d_mean),
+        outer_sum(fractions, d_variance),
+        d_noise,
+    )
 
 
 @inner
@@ -152,7 +159,9 @@ def repeated_normal_mixture(
     return logp, d_alpha, d_effect, inner_products(bulk_design, d_mean), d_covariance, d_noise
 
 
-def subject_deviations(rng: np.random.Generator, covariance: Array, samples: int, subject: Array | None) -> Array:
+def subject_deviations(
+    rng: np.random.Generator, covariance: Array, samples: int, subject: Array | None
+) -> Array:
     """A draw of u, as type x sample."""
     units = np.arange(samples) if subject is None else subject.astype(int)
     return rng.multivariate_normal(np.zeros(len(covariance)), covariance, units.max() + 1)[units].T
@@ -171,7 +180,11 @@ class _NormalMixtureRV(FusedRV):
         rng: np.random.Generator, alpha: Array, effect: Array, beta: Array, covariance: Array, noise: float,
         fractions: Array, cell_design: Array, bulk_design: Array, subject: Array | None = None,
     ) -> Array:  # fmt: skip
-        levels = alpha[:, None] + effect.T @ cell_design + subject_deviations(rng, covariance, fractions.shape[1], subject)
+        levels = (
+            alpha[:, None]
+            + effect.T @ cell_design
+            + subject_deviations(rng, covariance, fractions.shape[1], subject)
+        )
         return rng.normal((fractions * levels).sum(0) + beta @ bulk_design, np.sqrt(noise))
 
     @staticmethod

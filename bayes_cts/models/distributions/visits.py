@@ -7,11 +7,13 @@ counts, so the chain is a proper likelihood however good the normal belief is.
 
 import numpy as np
 
-from bayes_cts.inference.native import dot, inner, project
+from bayes_cts.inference.native import dot, in_place, inner, project
 from bayes_cts.models.distributions.normal_mixture import count_subjects
 
 type Array = np.ndarray
-type State = tuple[Array, Array, Array, Array]  # beliefs' means and covariances; each sample's shares and gain
+type State = tuple[
+    Array, Array, Array, Array
+]  # beliefs' means and covariances; each sample's shares and gain
 
 
 @inner
@@ -22,8 +24,8 @@ def _update(y: float, mean: float, dispersion: float) -> tuple[float, float, flo
     return variance, fall, np.log((size + y) / (size + mean)) + fall / 2
 
 
-@inner
-def _move_belief(mean: Array, covariance: Array, gain: Array, shift: float, shrink: float) -> None:
+@in_place
+def move_belief(mean: Array, covariance: Array, gain: Array, shift: float, shrink: float) -> None:
     for k in range(gain.size):
         mean[k] += shift * gain[k]
         for j in range(gain.size):
@@ -55,16 +57,17 @@ def condition_on_earlier_visits(
         own_mean[i] = mean[i] * np.exp(dot(share, means[s]) - explained / 2)
         own_dispersion[i] = (1 + dispersion[i]) * np.exp(-explained) - 1
         variance, fall, shift = _update(y[i], own_mean[i], own_dispersion[i])
-        _move_belief(means[s], covariances[s], gain, shift / variance, fall / variance**2)
+        move_belief(means[s], covariances[s], gain, shift / variance, fall / variance**2)
     return (means, covariances, rows, gains), own_mean, own_dispersion
 
 
 @inner
 def pull_back_through_visits(
     y: Array, own_mean: Array, own_dispersion: Array, dispersion: Array, shares: Array, covariance: Array,
-    subject: Array, state: State, d_log_mean: Array, d_dispersion: Array, d_levels: Array, d_covariance: Array,
+    subject: Array, state: State,
+    d_log_mean: Array, d_dispersion: Array, d_levels: Array, d_covariance: Array,
 ) -> None:  # fmt: skip
-    """Undo the visits in reverse, turning gradients for the conditional moments into those for the rest."""
+    """Undo the visits in reverse, taking gradients for the conditional moments back to the rest."""
     means, covariances, rows, gains = state
     types = len(shares)
     d_means, d_covariances = np.zeros(means.shape), np.zeros(covariances.shape)
@@ -73,12 +76,14 @@ def pull_back_through_visits(
         s, share, gain = int(subject[i]), rows[i], gains[i]
         variance, fall, shift = _update(y[i], own_mean[i], own_dispersion[i])
         step, shrink, size = shift / variance, fall / variance**2, 1 / own_dispersion[i]
-        _move_belief(means[s], covariances[s], gain, -step, -shrink)
+        move_belief(means[s], covariances[s], gain, -step, -shrink)
 
         project(d_covariances[s], gain, d_gain)
         d_shift, d_shrink = dot(d_means[s], gain) / variance, -dot(gain, d_gain)
         d_fall = d_shrink / variance**2 + d_shift / 2
-        d_size = d_shift * (1 / (size + y[i]) - 1 / (size + own_mean[i])) + d_fall / ((size + y[i]) * (size + y[i] + 1))
+        d_size = d_shift * (1 / (size + y[i]) - 1 / (size + own_mean[i])) + d_fall / (
+            (size + y[i]) * (size + y[i] + 1)
+        )
         d_variance = d_fall - d_shift * step - 2 * d_shrink * shrink / variance
         d_variance += (d_dispersion[i] - d_size * size**2) * (1 + own_dispersion[i])
         d_log_mean[i] -= d_shift * own_mean[i] / (size + own_mean[i])
