@@ -33,3 +33,10 @@ from .models.bmind import BMIND as BMIND
 from .models.carseq import CARseq as CARseq
 from .models.countmind import CountMIND as CountMIND
 from .models.priors import Prior as Prior
+from .analysis.diagnostics import overview as overview
+from .analysis.one_gene import for_gene as for_gene
+from .analysis.coexpression import coexpressed_pairs as coexpressed_pairs
+from .analysis.coexpression import coexpression as coexpression
+from .analysis.qtl.cis import Eqtls as Eqtls
+from .analysis.qtl.cis import eqtl as eqtl
+from .analysis.qtl.export import export_for_qtl as export_for_qtl
