@@ -40,3 +40,13 @@ from .analysis.coexpression import coexpression as coexpression
 from .analysis.qtl.cis import Eqtls as Eqtls
 from .analysis.qtl.cis import eqtl as eqtl
 from .analysis.qtl.export import export_for_qtl as export_for_qtl
+from .analysis.conflict import reference_conflict as reference_conflict
+from .analysis.loo import compare_loo as compare_loo
+from .analysis.misfit import misfit_samples as misfit_samples
+from .analysis.permutation import permutation_check as permutation_check
+from .analysis.power import expected_power as expected_power
+from .analysis.predictive import posterior_predictive_check as posterior_predictive_check
+from .analysis.predictive import prior_predictive_check as prior_predictive_check
+from .analysis.resolution import check_design as check_design
+from .analysis.sensitivity import power_scaling as power_scaling
+from .analysis.sweep import prior_sweep as prior_sweep

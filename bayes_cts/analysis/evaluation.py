@@ -1,0 +1,117 @@
+"""What the model checks share: which genes they use, and evaluating a model at each gene's draws."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_cts.analysis.restore import fitted_genes, map_genes, read_draws
+from bayes_cts.errors import InputError, examples
+from bayes_cts.inference.compile import CompiledModel, GeneData
+from bayes_cts.models.base import Model
+
+type Genes = str | Iterable[str] | None
+type Draws = Mapping[str, np.ndarray]
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise InputError(
+            f"This needs a model, such as cts.BMIND(study), not {type(model).__name__}. "
+            "cts.model_of(idata) gives the model of a result."
+        )
+
+
+def require_count(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def require_probability(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise InputError(f"{name} must lie between 0 and 1, not {value!r}.")
+
+
+def drawn_genes(idata: xr.DataTree, genes: Genes) -> pd.Index:
+    """Like `fitted_genes`, but there must be one."""
+    chosen = fitted_genes(idata, genes)
+    if chosen.empty:
+        raise InputError("No gene of this result has draws. See cts.overview(idata).")
+    return chosen
+
+
+def fittable_genes(model: Model, genes: Genes) -> pd.Index:
+    """The genes that the model does not skip. Asking by name for one that it skips is an error."""
+    chosen = model.select_genes(genes)
+    reasons = model.skipped[model.genes.get_indexer(chosen)]
+    usable = reasons == ""
+    if not (usable.any() if genes is None else usable.all()):
+        raise InputError(
+            f"{examples(chosen[~usable])} cannot be fitted: {examples(np.unique(reasons[~usable]))}."
+        )
+    return chosen[usable]
+
+
+def spread_over_levels(model: Model, genes: pd.Index, most: int) -> pd.Index:
+    """At most this many of `genes`, spread evenly over expression level."""
+    from bayes_cts.models.learning import representative_genes
+
+    return model.genes[np.unique(representative_genes(model, model.genes.isin(genes), most))]
+
+
+def outcome_of(compiled: CompiledModel) -> str:
+    """The name of the observed variable, which must have a value for each sample."""
+    names = list(compiled.observed_shapes)
+    if len(names) != 1 or compiled.dims(names[0]) != ["obs"]:
+        raise InputError(
+            f'This check needs one observed variable, declared with dims="obs". The model has '
+            f"{examples(names)}, with dims {[compiled.dims(name) for name in names]}."
+        )
+    return names[0]
+
+
+def require_no_potential(compiled: CompiledModel) -> None:
+    if names := [potential.name for potential in compiled.model.potentials]:
+        raise InputError(
+            f"This check would ignore the pm.Potential {examples(names)}, which is neither a prior nor an "
+            "observed variable. Declare it as a distribution, with pm.CustomDist if need be."
+        )
+
+
+def map_draws(
+    task: Callable[[str, GeneData, Draws], Any],
+    idata: xr.DataTree,
+    model: Model,
+    genes: pd.Index,
+    *,
+    cores: int | None,
+    progress: str | None,
+) -> list[Any]:
+    """`task(gene, its data, its draws)` for each gene. Only the blocks at work are in memory."""
+
+    def arguments(block: pd.Index) -> Iterable[tuple[Any, ...]]:
+        return zip(block, map(model.gene_data, block), read_draws(idata, block))
+
+    return map_genes(task, genes, arguments, cores=cores, progress=progress)
+
+
+def local_prior(
+    compiled: CompiledModel, data: GeneData, draws: Draws, name: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """The slope of a variable's log prior at the posterior mean, and its precision there.
+
+    Differences give both exactly for a normal prior, without knowing how a model declared it.
+    """
+    centre = {variable: draws[variable].mean(0) for variable in compiled.free_shapes}
+    sizes = 0.1 * draws[name].std(0).ravel()
+    steps, (first, second) = np.diag(sizes), np.tril_indices(len(sizes))
+    offsets = np.vstack([0 * sizes, steps, steps[first] + steps[second]])
+    points = {key: np.broadcast_to(value, (len(offsets), *value.shape)) for key, value in centre.items()}
+    points[name] = points[name] + offsets.reshape(points[name].shape)
+    values = compiled.log_densities(points, data)[0][name]
+    singles, pairs = np.split(values[1:] - values[0], [len(sizes)])
+    bend = np.empty(steps.shape)
+    bend[first, second] = bend[second, first] = singles[first] + singles[second] - pairs
+    return (singles + bend.diagonal() / 2) / sizes, bend / np.outer(sizes, sizes)

@@ -1,0 +1,58 @@
+"""Samples that the fit misses in many genes at once, as after a swap, a bad library or wrong fractions."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.stats import median_abs_deviation
+
+from bayes_cts.analysis.evaluation import Draws, Genes, drawn_genes, map_draws, spread_over_levels
+from bayes_cts.analysis.predictive import Replicator, standardise
+from bayes_cts.analysis.restore import model_of
+from bayes_cts.inference.compile import GeneData
+
+_GENES, _DRAWS = 1000, 60
+_LARGEST_RESIDUAL = 4.0  # so that a few genes cannot condemn a sample
+_LEAST_Z, _LEAST_RATIO = 4.0, 1.25
+
+
+def misfit_samples(
+    idata: xr.DataTree, genes: Genes = None, *, seed: int = 0, cores: int | None = None, progress: bool = True
+) -> pd.DataFrame:
+    """Rank the samples by their residuals over genes. By default 1,000 genes stand for the rest.
+
+    Returns:
+        A row for each sample, the worst first. Residuals are in sd of the posterior predictive
+        distribution: `bias` is their mean, `rms` their root mean square, and `outside` the share beyond 2.
+        `ratio` is `rms` over the median sample's, and `z` a robust score of its log. `misfit` marks a `z`
+        over 4 with a `ratio` over 1.25. `genes` counts the values that the sample has.
+    """
+    model, chosen = model_of(idata), drawn_genes(idata, genes)
+    chosen = spread_over_levels(model, chosen, _GENES) if genes is None else chosen
+    task = partial(_residuals, Replicator.of(model, _DRAWS, seed))
+    rows = map_draws(task, idata, model, chosen, cores=cores, progress="Simulating" if progress else None)
+    residuals = pd.DataFrame(np.array(rows), columns=model.study.obs.rename("obs"))
+    count, rms = residuals.count(), (residuals**2).mean().astype(float) ** 0.5
+    ratio = rms / rms.median()
+    logs = np.log(ratio.clip(lower=1e-6))
+    # Samples differ at least by the chance that so many genes leave.
+    spread = np.maximum(median_abs_deviation(logs.dropna(), scale="normal"), (2.0 * count) ** -0.5)
+    table = pd.DataFrame(
+        {
+            "misfit": (logs / spread > _LEAST_Z) & (ratio > _LEAST_RATIO),
+            "z": logs / spread,
+            "ratio": ratio,
+            "rms": rms,
+            "bias": residuals.mean(),
+            "outside": (residuals.abs() > 2).sum() / count,
+            "genes": count,
+        }
+    )
+    return table.sort_values("z", ascending=False)
+
+
+def _residuals(replicate: Replicator, gene: str, data: GeneData, draws: Draws) -> np.ndarray:
+    row = np.full(len(data["kept"]), np.nan, np.float32)
+    row[data["kept"]] = standardise(replicate(gene, data, draws)[0])[0]
+    return row.clip(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL)
