@@ -6,6 +6,7 @@ nutpie can compile a model itself, but not cache the result on disk or change it
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import batched
 from math import prod
 from typing import Any
 
@@ -156,8 +157,10 @@ def _entry_source(inputs: Sequence[Variable], parameter_count: int, output_count
             "def entry(call, point, destination, size):",
             f"    table = carray(pointer(call), {slot}, np.int64)",
             "    out = carray(pointer(destination), size, np.float64)",
+            # Numba cannot compile a call that spells out more than 30 arguments.
+            f"    inputs = {' + '.join(f'({", ".join(some)},)' for some in batched(views, 20))}",
             "    try:",
-            f"        results = graph({', '.join(views)})",
+            "        results = graph(*inputs)",
             "    except Exception:",
             "        return 1",
             "    end = 0",

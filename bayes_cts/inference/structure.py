@@ -78,7 +78,7 @@ class Structure:
         data = {name: variable.type(name=name) for name, variable in shared.items()}
         # PyMC copies shared variables into some graphs; a copy keeps the original's container.
         inputs, outputs = {variable.container: data[name] for name, variable in shared.items()}, list(outputs)
-        replacements = {variable: inputs[variable.container] for variable in _shared_tensors(outputs)}
+        replacements: Any = {variable: inputs[variable.container] for variable in _shared_tensors(outputs)}
         return kind(parameters, data | self._shear_inputs, clone_replace(outputs, replacements))
 
     def _sheared(self, values: Sequence[Variable], sign: int = 1) -> list[Variable]:

@@ -22,12 +22,16 @@ from bayes_cts.inference.result import as_labels
 from bayes_cts.models import display
 from bayes_cts.models.alignment import align
 from bayes_cts.models.calibration import expected_fractions
+from bayes_cts.models.distributions.gaussian import whitener
+from bayes_cts.models.factors import MOST_FACTORS, LinearGenes, hidden_factors
 from bayes_cts.models.priors import Prior, check_priors, prior_table, rounded
+from bayes_cts.models.signature import signature_of
 
 #: Every model class that this process knows, so that a result can be turned back into its model.
 MODEL_CLASSES: dict[str, type["Model"]] = {}
 
 MOST_CELL_TYPES = 30
+FACTORS = "hidden_factors"
 
 
 class Data(Mapping[str, Any]):
@@ -62,12 +66,16 @@ class Model(GeneModel):
         priors: Values for any of the names in `PRIORS`.
         subject: The sample column that says whose sample it is, for repeated measures.
         baseline: The level that others are compared with, as in `{"condition": "healthy"}`.
+        factors: How many hidden factors to learn from all genes and adjust for: a number, or "auto".
     """
 
     #: What `data["values"]` holds: "log2" or "counts".
     response: ClassVar[str] = "log2"
     #: What one unit of `effect` is in log2.
     log2_per_unit: ClassVar[float] = 1.0
+    default_factors: ClassVar[int | str] = 0
+    #: The cached values that do not depend on what is learned.
+    FROM_INPUTS_ALONE: ClassVar[tuple[str, ...]] = ("values", "measured_data", "skipped", "mean_log2")
     PRIORS: ClassVar[dict[str, Prior]] = {}
     DIMS: ClassVar[dict[str, tuple[str, ...]]] = {
         "values": ("obs",),
@@ -92,12 +100,13 @@ class Model(GeneModel):
         priors: str | Mapping[str, Any] | None = None,
         subject: str | None = None,
         baseline: Mapping[str, Any] | None = None,
+        factors: int | str | None = None,
     ) -> None:
         if not isinstance(study, Study):
             raise InputError(f"study must be a Study, not {type(study).__name__}. See cts.Study.")
         if self.response == "counts" and study.scale != "counts":
             raise InputError(
-                f"{type(self).__name__} models counts, but the scale is {study.scale!r}. Give it "
+                f"{type(self).__name__} needs counts, not scale={study.scale!r}. Give it "
                 "raw or expected counts, not TPM, CPM or logs; or use BMIND, which takes any scale."
             )
         if len(study.cell_types) > MOST_CELL_TYPES:
@@ -114,6 +123,9 @@ class Model(GeneModel):
         self.bulk_design = Design(bulk_effects, study.samples, name="bulk_effects", baseline=baseline)
         require_identified(study.fractions, self.cell_design, self.bulk_design)
         self.subject_codes = _subject_codes(study.samples, subject)
+        factors = self.default_factors if factors is None else factors
+        require_choice("factors", factors, ["auto", *range(MOST_FACTORS + 1)])
+        self.factor_count = None if factors == "auto" else int(factors)
         self.given_priors = check_priors(self.PRIORS, priors)
         #: The keyword arguments that build this model again, priors aside.
         self.arguments: dict[str, Any] = {
@@ -121,6 +133,7 @@ class Model(GeneModel):
             "bulk_effects": bulk_effects,
             "subject": subject,
             "baseline": baseline,
+            "factors": "auto" if self.factor_count is None else self.factor_count,
         }
 
     def declare(self, data: Data) -> None:
@@ -156,7 +169,8 @@ class Model(GeneModel):
     @cached_property
     def priors(self) -> dict[str, Any]:
         """The value of every setting."""
-        return self.default_priors() | self.learned | self.given_priors
+        learned = {name: value for name, value in self.learned.items() if name != FACTORS}
+        return self.default_priors() | learned | self.given_priors
 
     def prior_table(self) -> pd.DataFrame:
         """Every setting's value, where that came from, and what it means."""
@@ -176,7 +190,9 @@ class Model(GeneModel):
     def with_learned(self, learned: Mapping[str, Any]) -> Self:
         """A copy that takes these as its learned settings, and learns nothing."""
         other = copy.copy(self)
-        vars(other).pop("priors", None)
+        for name in vars(self).keys() - set(self.FROM_INPUTS_ALONE):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(other, name)
         other.learned = dict(learned)
         return other
 
@@ -189,8 +205,43 @@ class Model(GeneModel):
         return self.study.depth
 
     @cached_property
+    def hidden_factors(self) -> pd.DataFrame:
+        """Sample x factor. They act on the whole sample, as the last columns of `beta`."""
+        values = np.reshape(self.learned.get(FACTORS, []), (-1, len(self.study.obs)))
+        return pd.DataFrame(values.T, self.study.obs, [f"factor {j + 1}" for j in range(len(values))])
+
+    def learn_factors(self, genes: LinearGenes) -> dict[str, np.ndarray]:
+        design = [self.measured_data[name] for name in ("fractions", "cell_design", "bulk_design")]
+        found = hidden_factors(genes, *design, count=self.factor_count)
+        return {FACTORS: found} if len(found) else {}
+
+    def bulk_terms(self) -> list[str]:
+        return self.bulk_design.columns
+
+    def bulk_prior_covariance(self) -> np.ndarray:
+        """Of the measured terms, in units of `bulk_effect_sd`."""
+        return self.bulk_design.prior_covariance
+
+    def beta_prior(self, sd: float) -> dict[str, np.ndarray]:
+        """Hidden factors are scaled so that a loading's prior sd of 0.5 is 1.5 times the usual size."""
+        diagonal = np.ones(len(self.sample_data["bulk_design"])) / 0.5
+        whiten, measured = np.diag(diagonal), slice(len(self.bulk_terms()))
+        whiten[measured, measured] = self._bulk_whitener / sd
+        return {"beta_mean": np.zeros(len(whiten)), "beta_whitener": whiten}
+
+    @cached_property
+    def _bulk_whitener(self) -> np.ndarray:
+        return whitener(self.bulk_prior_covariance())
+
+    @cached_property
     def sample_data(self) -> dict[str, np.ndarray]:
         """What all genes share. Samples are the last axis."""
+        factors = np.ascontiguousarray(self.hidden_factors.to_numpy().T)
+        bulk_design = np.vstack([self.measured_data["bulk_design"], factors])
+        return self.measured_data | {"bulk_design": bulk_design, "factors": factors}
+
+    @cached_property
+    def measured_data(self) -> dict[str, np.ndarray]:
         fractions, log_depth = self.study.fractions.to_numpy(), np.log(self.depths().to_numpy())
         if (error := self.study.fraction_error) is not None:
             covariates = np.hstack([self.cell_design.matrix, self.bulk_design.matrix])
@@ -245,7 +296,7 @@ class Model(GeneModel):
 
     def coords(self) -> dict[str, list[str]]:
         types = list(self.study.cell_types)
-        terms = {"cell_term": self.cell_design.columns, "bulk_term": self.bulk_design.columns}
+        terms = {"cell_term": self.cell_design.columns, "bulk_term": [*self.bulk_terms(), *self.hidden_factors]}
         return {"cell_type": types, "other_cell_type": types, "obs": list(self.study.obs)} | terms
 
     def labels(self) -> dict[str, list[str]]:
@@ -277,6 +328,7 @@ class Model(GeneModel):
             "learned": self.learned,
             "resolved_priors": self.priors,
             "response": self.response,
+            "signature": signature_of(self),
         }
 
     def input_groups(self, genes: pd.Index) -> dict[str, xr.Dataset]:
@@ -312,6 +364,8 @@ class Model(GeneModel):
         }
         if self.subject is not None:
             rows["Subjects"] = f"{self.subject_codes.max() + 1} in column {self.subject}"
+        if self.factor_count != 0:
+            rows["Hidden factors"] = str(self.hidden_factors.shape[1])
         if study.fraction_error is not None:
             rows["Fractions"] = "corrected for their error"
         return rows

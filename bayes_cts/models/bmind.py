@@ -18,6 +18,8 @@ from bayes_cts.models.alignment import AlignedReference, align, rescale
 from bayes_cts.models.base import Data, Model
 from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
 from bayes_cts.models.distributions.normal_mixture import NormalMixture, RepeatedNormalMixture
+from bayes_cts.models.factors import FREE, LinearGenes
+from bayes_cts.models.learning import representative_genes
 from bayes_cts.models.priors import Prior
 
 PRESETS = ("reference", "paper", "rough", "noninformative")
@@ -119,11 +121,19 @@ class BMIND(Model):
         }
 
     def learn(self) -> dict[str, Any]:
+        learned = self._learn_shift()
+        if self.factor_count != 0:
+            genes, fractions = representative_genes(self, self.skipped == "", 500), self.measured_data["fractions"]
+            shares = np.broadcast_to(fractions, (len(genes), *fractions.shape))
+            learned |= self.learn_factors(LinearGenes(self.values[genes], shares, np.full(len(genes), FREE)))
+        return learned
+
+    def _learn_shift(self) -> dict[str, Any]:
         usable = self.aligned.known & (self.skipped == "")
         if self.preset != "reference" or usable.sum() < _ENOUGH_GENES:
             return {}
         bulk, profile = self.mean_log2[usable], self.aligned.profile[usable]
-        shares = self.sample_data["fractions"].mean(1)
+        shares = self.measured_data["fractions"].mean(1)
         expected = np.log2(np.exp2(profile) @ shares)
         # The +1 inside both logs hides any factor among barely expressed genes.
         strong = bulk + expected >= np.median(bulk + expected)
@@ -150,26 +160,22 @@ class BMIND(Model):
 
     @cached_property
     def _mean_shares(self) -> np.ndarray:
-        return self.sample_data["fractions"].mean(1)
+        return self.measured_data["fractions"].mean(1)
 
     @cached_property
-    def _unit_whiteners(self) -> tuple[np.ndarray, np.ndarray]:
-        cell = np.kron(whitener(self.cell_design.prior_covariance), np.eye(len(self._mean_shares)))
-        return cell, whitener(self.bulk_design.prior_covariance)
+    def _effect_whitener(self) -> np.ndarray:
+        return np.kron(whitener(self.cell_design.prior_covariance), np.eye(len(self._mean_shares)))
 
     def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:
         priors, variance = self.priors, data["values"].var(ddof=1)
         profile, covariance, shift = self._centres(gene, data, self.aligned)
         # An effect too large for its prior would be spread over the other types.
         widening = max(1.0, np.sqrt(variance) / 0.3)
-        cell, bulk = self._unit_whiteners
-        found = {
+        found = self.beta_prior(priors["bulk_effect_sd"] * widening) | {
             "profile": profile,
             "alpha_whitener": whitener(priors["mean_variance"] * np.eye(len(profile)) + shift),
             "effect_mean": np.zeros((len(self.cell_design.columns), len(profile))),
-            "effect_whitener": cell / (priors["effect_sd"] * widening),
-            "beta_mean": np.zeros(len(bulk)),
-            "beta_whitener": bulk / (priors["bulk_effect_sd"] * widening),
+            "effect_whitener": self._effect_whitener / (priors["effect_sd"] * widening),
             "noise_scale": priors.get("noise_scale") or priors["noise_share"] * variance,
         }
         if self.equation == 2:
@@ -248,7 +254,7 @@ class BMIND(Model):
         fractions, mean = data["fractions"], alpha @ data["fractions"]
         if self.cell_design.columns:
             mean += (data["cell_design"] * (effect @ fractions)).sum(0)
-        if self.bulk_design.columns:
+        if self.coords()["bulk_term"]:
             mean += beta @ data["bulk_design"]
         return mean, (fractions * (covariance @ fractions)).sum(0) + noise
 

@@ -10,6 +10,7 @@ from bayes_cts.models.distributions.covariance import invert
 from bayes_cts.models.distributions.fused import typed
 from bayes_cts.models.distributions.linear import add_combination, cell_levels
 from bayes_cts.models.distributions.normal_mixture import residuals, subject_posterior, variances
+from bayes_cts.models.factors import factor_part
 
 type Array = np.ndarray
 
@@ -19,14 +20,14 @@ def summarise(samples: Mapping[str, Array], data: GeneData, draws: Mapping[str, 
     parameters, kept = _parameters(data, draws), data["kept"]
     repeated = samples["subject"].max() + 1 < len(kept)
     if "Sigma" not in draws:
-        levels = parameters[0][:, :, None] + parameters[1].transpose(0, 2, 1) @ samples["cell_design"]
+        levels = _levels(samples, *parameters[:3])
         return {"expression/mean": levels.mean(0), "expression/sd": levels.std(0)}
+    shared = factor_part(samples, parameters[2])
     if repeated or not kept.all():
-        mean, sd = typed(
-            _subject_moments, *parameters, *_observed(data), samples["cell_design"], samples["subject"]
-        )
+        design = samples["cell_design"], samples["subject"]
+        mean, sd = typed(_subject_moments, *parameters, shared, *_observed(data), *design)
     else:
-        mean, sd = typed(_sample_moments, *parameters, *_observed(data)[:-1])
+        mean, sd = typed(_sample_moments, *parameters, shared, *_observed(data)[:-1])
     return {"expression/mean": mean, "expression/sd": sd}
 
 
@@ -34,10 +35,7 @@ def draw(
     samples: Mapping[str, Array], data: GeneData, draws: Mapping[str, Array], rng: np.random.Generator
 ) -> Array:
     alpha, effect, *rest = _parameters(data, draws)
-    levels, subject = (
-        alpha[:, :, None] + effect.transpose(0, 2, 1) @ samples["cell_design"],
-        samples["subject"],
-    )
+    levels, subject = _levels(samples, alpha, effect, rest[0]), samples["subject"]
     if "Sigma" in draws:
         for level, parameters in zip(levels, zip(alpha, effect, *rest)):
             mean, covariance = typed(_deviations, *parameters, *_observed(data), subject.max() + 1)
@@ -46,6 +44,10 @@ def draw(
                 :, subject.astype(int)
             ]
     return levels
+
+
+def _levels(samples: Mapping[str, Array], alpha: Array, effect: Array, beta: Array) -> Array:
+    return alpha[:, :, None] + effect.transpose(0, 2, 1) @ samples["cell_design"] + factor_part(samples, beta)[:, None]
 
 
 def _parameters(data: GeneData, draws: Mapping[str, Array]) -> list[Array]:
@@ -61,7 +63,7 @@ def _observed(data: GeneData) -> list[Array]:
 
 @kernel
 def _sample_moments(
-    alpha: Array, effect: Array, beta: Array, covariance: Array, noise: Array,
+    alpha: Array, effect: Array, beta: Array, covariance: Array, noise: Array, shared: Array,
     x: Array, fractions: Array, cell_design: Array, bulk_design: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
     total, squares = np.zeros(fractions.shape), np.zeros(fractions.shape)
@@ -75,7 +77,7 @@ def _sample_moments(
             gain, own = np.zeros(x.size), covariance[d, k, k]
             add_combination(covariance[d, k], fractions, gain)
             for i in range(x.size):
-                mean = levels[k, i] + gain[i] * residual[i] * precision[i]
+                mean = levels[k, i] + shared[d, i] + gain[i] * residual[i] * precision[i]
                 total[k, i] += mean
                 squares[k, i] += mean * mean + own - gain[i] * gain[i] * precision[i]
     return mean_and_sd(total, squares, len(alpha))
@@ -104,7 +106,7 @@ def _deviations(
 
 @kernel
 def _subject_moments(
-    alpha: Array, effect: Array, beta: Array, covariance: Array, noise: Array,
+    alpha: Array, effect: Array, beta: Array, covariance: Array, noise: Array, shared: Array,
     x: Array, fractions: Array, cell_design: Array, bulk_design: Array, subject: Array,
     all_cell_design: Array, all_subjects: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
@@ -128,7 +130,7 @@ def _subject_moments(
         for k in range(shape[0]):
             for i in range(shape[1]):
                 s = np.uint64(all_subjects[i])
-                mean = levels[k, i] + deviation[k, s]
+                mean = levels[k, i] + shared[d, i] + deviation[k, s]
                 total[k, i] += mean
                 squares[k, i] += mean * mean + spread[k, k, s]
     return mean_and_sd(total, squares, len(alpha))

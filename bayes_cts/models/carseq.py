@@ -61,16 +61,14 @@ class CARseq(CountModel):
         return parts.applicable(defaults, family)
 
     @cached_property
-    def sample_data(self) -> dict[str, np.ndarray]:
-        data = super().sample_data
+    def measured_data(self) -> dict[str, np.ndarray]:
+        data = super().measured_data
         if self.depth == "fitted":
             return data | {"bulk_design": np.vstack([data["bulk_design"], data["log_depth"]])}
         return data
 
-    def coords(self) -> dict[str, list[str]]:
-        return super().coords() | {
-            "bulk_term": self.bulk_design.columns + [DEPTH_TERM] * (self.depth == "fitted")
-        }
+    def bulk_terms(self) -> list[str]:
+        return super().bulk_terms() + [DEPTH_TERM] * (self.depth == "fitted")
 
     def bulk_prior_covariance(self) -> np.ndarray:
         return block_diag(super().bulk_prior_covariance(), np.eye(int(self.depth == "fitted")) / 4)

@@ -1,7 +1,7 @@
 """CountMIND: CARseq's counts and linear mixing, with bMIND's variation between samples."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,8 +12,9 @@ from bayes_cts.data.reference import Reference
 from bayes_cts.data.study import Study
 from bayes_cts.inference.compile import GeneData
 from bayes_cts.inference.model import Summaries
-from bayes_cts.models import countmind_expression, parts
+from bayes_cts.models import parts
 from bayes_cts.models.base import Data
+from bayes_cts.models.countmind_expression import SampleExpression
 from bayes_cts.models.counts import LOG_2, CountModel
 from bayes_cts.models.distributions.count_mixture import VaryingCountMixture
 from bayes_cts.models.learning import QuickFits
@@ -25,9 +26,14 @@ _CANDIDATES = {"correlation": (0.1, 0.3, 0.5, 0.7, 0.9), "covariance_weight": (0
 class CountMIND(CountModel):
     """Each sample's expression in each cell type, and differential expression, from counts.
 
-    Takes the arguments of `Model`.
+    Takes the arguments of `Model`, and:
+
+    Args:
+        denoise: Report the underlying rates. By default they are rescaled so that, weighted by the
+            fractions, they add up to the measured bulk. The two differ only where counts are low.
     """
 
+    FROM_INPUTS_ALONE = (*CountModel.FROM_INPUTS_ALONE, "_reference_covariances")
     variability = "log_variance"
     PRIORS: ClassVar[dict[str, Prior]] = (
         CountModel.PRIORS
@@ -46,9 +52,10 @@ class CountMIND(CountModel):
         }
     )
 
-    def __init__(self, study: Study, reference: Reference | None = None, **options: Any) -> None:
+    def __init__(self, study: Study, reference: Reference | None = None, *, denoise: bool = False, **options: Any) -> None:
         super().__init__(study, reference, **options)
         parts.require_proper_df(self)
+        self.denoise = self.arguments["denoise"] = bool(denoise)
 
     def default_priors(self) -> dict[str, Any]:
         defaults = super().default_priors() | {"covariance_df": len(self.study.cell_types) + 20.0}
@@ -65,14 +72,13 @@ class CountMIND(CountModel):
         learned = super().learn()
         if not learned:
             return learned
-        quick = QuickFits(self.with_learned(learned), self.learning_genes()[::2])
+        quick = QuickFits(self.with_learned(learned), self.learning_genes()[::3])
         for name, candidates in _CANDIDATES.items():
             if name in self.default_priors() and name not in self.given_priors:
                 fits = [quick.run(self.with_learned(learned | {name: value})) for value in candidates]
-                evidence = np.array(
-                    [[fit.log_evidence if fit.found else np.nan for fit in run] for run in fits]
-                )
-                learned[name] = candidates[evidence[:, np.isfinite(evidence).all(0)].sum(1).argmax()]
+                common = set(fits[0]).intersection(*fits)
+                evidence = [sum(run[gene].log_evidence for gene in sorted(common)) for run in fits]
+                learned[name] = candidates[int(np.argmax(evidence))]
         return learned
 
     @cached_property
@@ -117,16 +123,15 @@ class CountMIND(CountModel):
         VaryingCountMixture("y", *inputs, observed=data["values"], dims="obs")
 
     @cached_property
-    def _expression_samples(self) -> dict[str, np.ndarray]:
-        """With the log CPM that one expected count at the typical depth stands for, in each sample."""
+    def _expression(self) -> SampleExpression:
         log_cpm = self.sample_data["log_depth"] + np.log(1e6 / self.study.library_size.to_numpy())
-        return self.sample_data | {"log_cpm": log_cpm}
+        return SampleExpression(self.sample_data, log_cpm, self.denoise)
 
     def summaries(self) -> Summaries:
-        return self.expression_summaries(partial(countmind_expression.summarise, self._expression_samples))
+        return self.expression_summaries(self._expression.summarise)
 
     def draw_expression(
         self, data: GeneData, draws: Mapping[str, np.ndarray], rng: np.random.Generator
     ) -> np.ndarray:
         """Draw x cell type x sample: a value of every sample's expression for each of `draws`."""
-        return countmind_expression.draw(self._expression_samples, data, draws, rng)
+        return self._expression.draw(data, draws, rng)

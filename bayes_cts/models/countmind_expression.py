@@ -1,6 +1,7 @@
 """CountMIND's sample-level expression: a normal approximation to each subject's u, given each draw."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,55 +11,85 @@ from bayes_cts.models.distributions.count_mixture import LEAST_DISPERSION, share
 from bayes_cts.models.distributions.fused import typed
 from bayes_cts.models.distributions.simd import LOG_2, exp
 from bayes_cts.models.distributions.visits import move_belief
+from bayes_cts.models.factors import factor_part
 
 type Array = np.ndarray
 
 # Each draw gives a whole normal for u, so a few dozen leave little Monte Carlo error.
 _SUMMARY_DRAWS = 40
-_NODES, _WEIGHTS = np.sqrt(3) * np.array([-1, 0, 1]), np.array([1, 4, 1]) / 6
+_NODES, _WEIGHTS = np.sqrt(3) * np.array([-1, 0, 1])[:, None, None], np.array([1, 4, 1]) / 6
 
 
-def summarise(samples: Mapping[str, Array], data: GeneData, draws: Mapping[str, Array]) -> dict[str, Array]:
-    rows = np.unique(np.linspace(0, len(draws["gamma"]) - 1, _SUMMARY_DRAWS).astype(int))
-    subject = samples["subject"].astype(int)
-    total = squares = np.zeros(samples["fractions"].shape)
-    for row in rows:
-        mean, covariance = _log_cpm(samples, data, {name: values[row] for name, values in draws.items()})
-        sd = np.sqrt(covariance.diagonal(0, 1, 2).T[:, subject])
-        values = _log2_plus_one(mean[..., None] + sd[..., None] * _NODES)
-        total, squares = total + values @ _WEIGHTS, squares + values**2 @ _WEIGHTS
-    mean = total / len(rows)
-    return {"expression/mean": mean, "expression/sd": np.sqrt(np.maximum(squares / len(rows) - mean**2, 0))}
+@dataclass(frozen=True)
+class SampleExpression:
+    samples: Mapping[str, Array]
+    #: The log CPM that one expected count at the typical depth stands for, in each sample.
+    log_cpm: Array
+    #: Whether to leave out the bulk's own noise, rather than rescale the types to add up to the count.
+    denoise: bool
+
+    def summarise(self, data: GeneData, draws: Mapping[str, Array]) -> dict[str, Array]:
+        rows = np.unique(np.linspace(0, len(draws["gamma"]) - 1, _SUMMARY_DRAWS).astype(int))
+        total = squares = np.zeros(self.samples["fractions"].shape)
+        for row in rows:
+            mean, covariance, log_scale = self._log_levels(data, draws, row)
+            variance = covariance.diagonal(0, 1, 2).T
+            if not self.denoise:
+                # The rescaling divides by the sum over types, which is taken as log-linear.
+                parts = self.samples["fractions"] * np.exp(mean + variance / 2 + log_scale)
+                rate = parts.sum(0)
+                slopes = data["kept"] * parts / (rate + 0.5)
+                covariation = np.matvec(covariance, slopes.T).T
+                own = (slopes * covariation).sum(0)
+                mean = mean + self._log_rescaling(data, rate) + own / 2
+                variance = (variance - 2 * covariation + own).clip(0)
+            values = self._in_unit(mean + np.sqrt(variance) * _NODES)
+            total, squares = total + np.tensordot(_WEIGHTS, values, 1), squares + np.tensordot(_WEIGHTS, values**2, 1)
+        mean = total / len(rows)
+        return {"expression/mean": mean, "expression/sd": np.sqrt((squares / len(rows) - mean**2).clip(0))}
+
+    def draw(self, data: GeneData, draws: Mapping[str, Array], rng: np.random.Generator) -> Array:
+        subject, values = self.samples["subject"].astype(int), []
+        for row in range(len(draws["gamma"])):
+            levels, covariance, log_scale = self._log_levels(data, draws, row)
+            levels += np.matvec(np.linalg.cholesky(covariance), rng.normal(size=levels.T.shape)[subject]).T
+            if not self.denoise:
+                levels += self._log_rescaling(data, (self.samples["fractions"] * np.exp(levels + log_scale)).sum(0))
+            values.append(levels)
+        return self._in_unit(np.array(values))
+
+    def _in_unit(self, levels: Array) -> Array:
+        return np.log1p(np.exp(levels + self.log_cpm)) / LOG_2
+
+    @staticmethod
+    def _log_rescaling(data: GeneData, rate: Array) -> Array:
+        counts = rate.copy()
+        counts[data["kept"]] = data["values"]
+        return np.log((counts + 0.5) / (rate + 0.5))
+
+    def _log_levels(self, data: GeneData, draws: Mapping[str, Array], row: int) -> tuple[Array, Array, Array]:
+        """Their mean (type x sample), their covariance (sample first), and what takes them to counts."""
+        samples, gamma = self.samples, draws["gamma"][row]
+        effect = draws["effect"][row] if "effect" in draws else np.zeros((0, len(gamma)))
+        beta = draws["beta"][row] if "beta" in draws else np.zeros(0)
+        shared, subject = factor_part(samples, beta), samples["subject"].astype(int)
+        # The fit gives a factor the same loading in every type. Only their weighted mean is known to be that.
+        covariance = draws["Sigma"][row] + shared.var() * _differences(data["fractions"].mean(1) * np.exp(gamma))
+        centre = gamma + (covariance - draws["Sigma"][row]).diagonal() / 2 * _KEEP
+        observed = [data[name] for name in ("values", "fractions", "cell_design", "bulk_design", "log_depth", "subject")]
+        mean, spread = typed(_deviations, centre, effect, beta, covariance, draws["log_dispersion"][row], *observed, subject.max() + 1)
+        levels = centre[:, None] + effect.T @ samples["cell_design"] + shared + mean[subject].T
+        return levels, spread[subject], samples["log_depth"] + beta @ samples["bulk_design"] - shared
 
 
-def draw(
-    samples: Mapping[str, Array], data: GeneData, draws: Mapping[str, Array], rng: np.random.Generator
-) -> Array:
-    subject, values = samples["subject"].astype(int), []
-    for row in range(len(draws["gamma"])):
-        mean, covariance = _log_cpm(samples, data, {name: values[row] for name, values in draws.items()})
-        steps = np.matvec(np.linalg.cholesky(covariance), rng.normal(size=covariance.shape[:2]))
-        values.append(mean + steps.T[:, subject])
-    return _log2_plus_one(np.array(values))
+_KEEP = 0
 
 
-def _log2_plus_one(log_cpm: Array) -> Array:
-    return np.log1p(np.exp(log_cpm)) / LOG_2
-
-
-def _log_cpm(samples: Mapping[str, Array], data: GeneData, draw: Mapping[str, Array]) -> tuple[Array, Array]:
-    """The mean, as type x sample, and each subject's covariance."""
-    gamma, covariance = draw["gamma"], draw["Sigma"]
-    effect, beta = draw.get("effect", np.zeros((0, len(gamma)))), draw.get("beta", np.zeros(0))
-    observed = [
-        data[name] for name in ("values", "fractions", "cell_design", "bulk_design", "log_depth", "subject")
-    ]
-    count = samples["subject"].max() + 1
-    mean, spread = typed(
-        _deviations, gamma, effect, beta, covariance, draw["log_dispersion"], *observed, count
-    )
-    levels = gamma[:, None] + effect.T @ samples["cell_design"] + samples["log_cpm"]
-    return levels + mean.T[:, samples["subject"].astype(int)], spread
+def _differences(weights: Array) -> Array:
+    """The covariance of independent unit deviations, once their weighted mean is taken away."""
+    centring = np.eye(len(weights)) - weights / weights.sum()
+    return centring @ centring.T * _C
+_C=1
 
 
 @kernel

@@ -11,6 +11,7 @@ from bayes_cts.inference.structure import Shear
 from bayes_cts.models import parts
 from bayes_cts.models.base import Data, Model
 from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
+from bayes_cts.models.factors import FREE, LinearGenes
 from bayes_cts.models.learning import NormalLikelihoods, QuickFits, representative_genes
 from bayes_cts.models.priors import Prior
 from bayes_cts.models.straighten import straightening
@@ -18,7 +19,7 @@ from bayes_cts.models.straighten import straightening
 LOG_2 = float(np.log(2))
 # The gene's overall level is left to its own counts: platforms differ by about this much (natural log).
 LEVEL_SD = 2.0
-_LEARNING_GENES, _LEAST_GENES, _ROUNDS = 300, 20, 2
+_LEARNING_GENES, _LEAST_GENES, _ROUNDS = 400, 20, 2
 
 
 class CountModel(Model):
@@ -26,6 +27,8 @@ class CountModel(Model):
 
     response = "counts"
     log2_per_unit = 1 / LOG_2
+    default_factors = "auto"
+    FROM_INPUTS_ALONE = (*Model.FROM_INPUTS_ALONE, "_levels", "_trend_predictors", "_reference_logs")
     #: The variable whose prior follows expression level.
     variability: ClassVar[str]
     PRIORS: ClassVar[dict[str, Prior]] = {
@@ -55,12 +58,12 @@ class CountModel(Model):
 
     @cached_property
     def mean_shares(self) -> np.ndarray:
-        return self.sample_data["fractions"].mean(1)
+        return self.measured_data["fractions"].mean(1)
 
     @cached_property
     def _levels(self) -> np.ndarray:
         """Each gene's log mean count at the typical depth, with its largest value capped at the next."""
-        rates = np.sort(np.nan_to_num(self.values / np.exp(self.sample_data["log_depth"])), axis=1)
+        rates = np.sort(np.nan_to_num(self.values / np.exp(self.measured_data["log_depth"])), axis=1)
         return np.log((rates[:, :-1].sum(1) + rates[:, -2] + 0.5) / np.isfinite(self.values).sum(1).clip(1))
 
     @cached_property
@@ -94,28 +97,17 @@ class CountModel(Model):
 
     @cached_property
     def _shared_prior_data(self) -> dict[str, Any]:
-        types, bulk = len(self.mean_shares), self.bulk_prior_covariance()
+        types = len(self.mean_shares)
         terms = whitener(self.cell_design.prior_covariance)
         return {
             "effect_mean": np.zeros((len(terms), types)),
             "term_whitener": terms,
             "effect_whitener": np.kron(terms, np.eye(types)) / self.priors["effect_sd"],
-            "beta_mean": np.zeros(len(bulk)),
-            "beta_whitener": whitener(bulk) / self.priors["bulk_effect_sd"],
-        }
+        } | self.beta_prior(self.priors["bulk_effect_sd"])
 
     @cached_property
     def _baseline_whiteners(self) -> np.ndarray:
         return whitener(self._baseline_prior[1])
-
-    def with_learned(self, learned: Any) -> Any:
-        other = super().with_learned(learned)
-        for name in ("_baseline_prior", "_baseline_whiteners", "_shared_prior_data"):
-            vars(other).pop(name, None)
-        return other
-
-    def bulk_prior_covariance(self) -> np.ndarray:
-        return self.bulk_design.prior_covariance
 
     def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:
         return self._shared_prior_data | {
@@ -158,20 +150,43 @@ class CountModel(Model):
         )
 
     def learn(self) -> dict[str, Any]:
-        genes, learned = self.learning_genes(), {}
+        genes = self.learning_genes()
         if len(genes) < _LEAST_GENES:
-            return learned
+            return {}
+        learned, quick = self._learn_priors({}, genes)
+        if self.factor_count != 0 and learned:
+            factors = self.learn_factors(self.with_learned(learned)._linearise(quick))
+            if factors:
+                learned, _ = self._learn_priors(learned | factors, genes)
+        return learned
+
+    def _learn_priors(self, learned: dict[str, Any], genes: np.ndarray) -> tuple[dict[str, Any], QuickFits]:
         quick = QuickFits(self.with_learned(learned), genes)
         for _ in range(_ROUNDS):
             model = self.with_learned(learned)
-            fits = quick.run(model)
-            found = np.array([fit.found for fit in fits])
-            if found.sum() < _LEAST_GENES:
+            quick.run(model)
+            if len(quick.genes) < _LEAST_GENES:
                 break
-            fits = [fit for fit in fits if fit.found]
-            learned = learned | model._learn_variability(genes[found], *quick.moments(fits, self.variability))
-            learned |= model._learn_baseline(genes[found], *quick.moments(fits, "gamma"))
-        return learned
+            learned = learned | model._learn_variability(quick.genes, *quick.moments(self.variability))
+            learned |= model._learn_baseline(quick.genes, *quick.moments("gamma"))
+        return learned, quick
+
+    def _linearise(self, quick: QuickFits) -> LinearGenes:
+        """Log counts around each gene's fit, with its coefficients measured from their prior's centre."""
+        samples, fitted = self.measured_data, quick.values(self)
+        levels = fitted["gamma"][:, :, None] + np.zeros_like(samples["fractions"])
+        if "effect" in fitted:
+            levels += fitted["effect"].transpose(0, 2, 1) @ samples["cell_design"]
+        parts = samples["fractions"] * np.exp(levels)
+        shares, mean = parts / parts.sum(1, keepdims=True), parts.sum(1) * np.exp(samples["log_depth"])
+        if "beta" in fitted:
+            mean *= np.exp(fitted["beta"] @ samples["bulk_design"])
+        offsets = (shares * (levels - self._baseline_prior[0][quick.genes, :, None])).sum(1)
+        response = np.log((self.values[quick.genes] + 0.5) / (mean + 0.5)) + offsets
+        # Without a reference, a gene's own differences between types may well follow its loadings.
+        uncertainty = self._reference_logs[1][quick.genes].diagonal(0, 1, 2).mean(1)
+        with_reference = np.sqrt(self.priors.get("reference_sd", 0) ** 2 + uncertainty)
+        return LinearGenes(response, shares, np.where(self.aligned.known[quick.genes], with_reference, FREE))
 
     def _learn_variability(
         self, genes: np.ndarray, mean: np.ndarray, covariance: np.ndarray
@@ -204,10 +219,15 @@ class CountModel(Model):
                 predictors,
                 np.array([4.0] + [25.0] * types),
                 uncertainty[rows] + 25 * LEVEL_SD**2,
-                np.geomspace(0.15, 3, 25),
+                np.geomspace(0.05, 4, 30),
             )
-            learned["type_offsets"] = weights[1:]
+            learned["type_offsets"] = _beyond_doubt(weights[1:])
             learned |= (
-                {"reference_weight": 1 + weights[0], "reference_sd": sd} if known else {"baseline_sd": sd}
+                {"reference_weight": 1 + _beyond_doubt(weights[:1])[0], "reference_sd": sd} if known else {"baseline_sd": sd}
             )
         return learned
+
+
+def _beyond_doubt(estimates: np.ndarray) -> np.ndarray:
+    """Genes share errors that do not average out, so a small correction to all of them is not believed."""
+    return estimates * max(0.0, 1 - 0.15**2 / max(np.mean(estimates**2), 1e-12))

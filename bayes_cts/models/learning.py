@@ -1,6 +1,5 @@
 """Learn a normal prior's settings from many genes, each summarised by its Laplace approximation."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,23 +20,33 @@ class QuickFits:
     """Laplace fits of the same genes under changing priors, each starting from the last one's mode."""
 
     def __init__(self, model: Model, genes: np.ndarray) -> None:
-        self._compiled, self._genes = model.compile(), model.genes[genes]
+        self._compiled, self._candidates = model.compile(), genes
         self._positions = split(np.arange(self._compiled.size), self._compiled.free_shapes)
-        self._starts: dict[str, np.ndarray] = {}
+        self._fits: dict[int, Laplace] = {}
 
-    def run(self, model: Model) -> list[Laplace]:
-        fits = []
-        for gene in self._genes:
-            fits.append(self._compiled.laplace(model.gene_data(gene), start=self._starts.get(gene)))
-            if fits[-1].found:
-                self._starts[gene] = fits[-1].mode
-        return fits
+    def run(self, model: Model) -> dict[int, Laplace]:
+        """The fits that found their mode, by the gene's position."""
+        starts, self._fits = {gene: fit.mode for gene, fit in self._fits.items()}, {}
+        for gene, name in zip(self._candidates, model.genes[self._candidates]):
+            fit = self._compiled.laplace(model.gene_data(name), start=starts.get(gene))
+            if fit.found:
+                self._fits[gene] = fit
+        return self._fits
 
-    def moments(self, fits: Sequence[Laplace], name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Each gene's posterior mean and covariance of one variable."""
+    @property
+    def genes(self) -> np.ndarray:
+        return np.array(list(self._fits), dtype=int)
+
+    def moments(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each gene's posterior mean and covariance of one variable, in the sampler's coordinates."""
         index = self._positions[name].ravel()
-        bases = np.array([fit.basis[:, index] for fit in fits])
-        return np.array([fit.mean[index] for fit in fits]), bases.transpose(0, 2, 1) @ bases
+        bases = np.array([fit.basis[:, index] for fit in self._fits.values()])
+        return np.array([fit.mean[index] for fit in self._fits.values()]), bases.transpose(0, 2, 1) @ bases
+
+    def values(self, model: Model) -> dict[str, np.ndarray]:
+        """Each gene's variables at its mode."""
+        rows = [self._compiled.constrain(fit.mode[None], model.gene_data(model.genes[g])) for g, fit in self._fits.items()]
+        return split(np.vstack(rows), self._compiled.reported_shapes)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
+
+from bayes_cts.errors import InputError
+from bayes_cts.inference.compile import CompiledModel
+from bayes_cts.inference.structure import structure_of
 
 if TYPE_CHECKING:
     from bayes_cts.models.base import Model
@@ -13,16 +18,19 @@ def signature_of(model: "Model") -> dict[str, Any] | None:
     """The variables, and the log density of a few genes at fixed points. None for the package's models.
 
     Unlike a checksum of the source, it ignores comments and sees changes in whatever the class calls.
+    A declaration that cannot serve every gene is refused here, before any is fitted.
     """
     if type(model).__module__.startswith("bayes_cts."):
         return None
-    compiled, genes = model.compile(), model.genes[model.skipped == ""]
+    compiled, usable = model.compile(), model.genes[model.skipped == ""]
+    genes = usable[[0, len(usable) // 2, -1]]
+    _require_one_declaration(model, compiled, genes)
     compiled.prepare()
+    fits = [compiled.laplace(model.gene_data(gene), sheared=False) for gene in genes]
+    if not any(np.isfinite(fit.log_density) for fit in fits):
+        _raise_hidden_error(model, compiled)
     points = np.sin(np.arange(1, 2 * compiled.size + 1)).reshape(2, -1) / 3
-    densities = [
-        compiled.laplace(model.gene_data(gene), sheared=False).call.rows(points, compiled.size + 1)[:, -1]
-        for gene in genes[[0, len(genes) // 2, -1]]
-    ]
+    densities = [fit.call.rows(points, compiled.size + 1)[:, -1] for fit in fits]
     return {
         "variables": [[name, *compiled.dims(name)] for name in compiled.reported_shapes],
         "values": [f"{value:.10g}" for value in [model.log2_per_unit, *np.ravel(densities)]],
@@ -34,3 +42,29 @@ def same_signature(one: Mapping[str, Any] | None, other: Mapping[str, Any] | Non
         return one is other
     values = [np.array(signature["values"], dtype=float) for signature in (one, other)]
     return one["variables"] == other["variables"] and np.allclose(values[0], values[1], 1e-8, equal_nan=True)
+
+
+def _require_one_declaration(model: "Model", compiled: CompiledModel, genes: pd.Index) -> None:
+    """One declaration serves all genes, so a gene's numbers inside it would pass for every gene's."""
+    declared = [model.to_pymc(gene) for gene in genes]
+    shared = len({structure_of(each, model.shear(each)) for each in declared}) == 1
+    first, last = model.gene_data(genes[0]), model.gene_data(genes[-1])
+    observed = [np.hstack([*map(np.ravel, compiled.observations(data).values())]) for data in (first, last)]
+    frozen = np.array_equal(*observed) and not np.array_equal(first["values"], last["values"])
+    if frozen or not shared:
+        raise InputError(
+            f"{type(model).__name__} holds one gene's numbers as constants, so every gene would be fitted to "
+            'them. Observe data["values"], do not call .eval(), and return other values from prior_data.'
+        )
+
+
+def _raise_hidden_error(model: "Model", compiled: CompiledModel) -> None:
+    """Compiled code gives NaN for an error. Python says what it was."""
+    try:
+        terms = compiled.model.compile_logp(mode="FAST_COMPILE", sum=False)
+        terms(compiled.model.initial_point())
+    except Exception as error:
+        raise InputError(
+            f"{type(model).__name__} cannot be evaluated: {str(error).partition('\n')[0]} Samples are the "
+            "last axis of all data. model.to_pymc(gene).debug() says more."
+        ) from error
