@@ -149,11 +149,11 @@ class Shuffle:
 
 
 def _shuffled(model: Model, shuffle: Shuffle, rng: np.random.Generator) -> Model:
-    """Keeps what the model learned. A shuffle that leaves the design unidentified is drawn again."""
+    """It learns afresh, as the real model did. A shuffle that is not identified is drawn again."""
     for _ in range(_TRIES):
         column: Mapping[str, Any] = {str(shuffle.labels.name): shuffle(rng)}
         try:
-            return model.replace(study=model.study.assign(**column)).with_learned(model.learned)
+            return model.replace(study=model.study.assign(**column))
         except InputError as error:
             reason = error
     raise InputError(f"None of {_TRIES} shuffles could be fitted. {reason}")

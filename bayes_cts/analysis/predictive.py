@@ -146,10 +146,10 @@ class PosteriorPredictiveCheck(Record):
     title = "Posterior predictive check"
 
     def findings(self) -> dict[str, str]:
-        wide = self.summary["below"]["spread"] > self.summary["above"]["spread"]
+        side = "less" if self.summary["below"]["spread"] > self.summary["above"]["spread"] else "more"
         remedies = {
             "bias": "The fit misses many genes' level. See cts.reference_conflict",
-            "spread": f"Many genes vary {'less' if wide else 'more'} than predicted. Loosen the prior on variances",
+            "spread": f"Many genes vary {side} than predicted. Loosen the prior on variances",
             "skew": "Residuals are lopsided. Filter out barely expressed genes, or model counts",
             "tails": "Residuals have other tails than the model's. See cts.misfit_samples, or add covariates",
             "zeros": "The fit misjudges how many values are zero. Filter those genes, or model counts",

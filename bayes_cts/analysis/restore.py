@@ -26,6 +26,7 @@ def model_of(idata: xr.DataTree) -> Any:
     """The model that gave a result, with the settings that it learned."""
     from bayes_cts.models import bmind, carseq, countmind  # noqa: F401  (registers the classes)
     from bayes_cts.models.base import MODEL_CLASSES
+    from bayes_cts.models.signature import same_signature, signature_of
 
     record = record_of(idata, "model")
     if record["class"] not in MODEL_CLASSES:
@@ -35,11 +36,23 @@ def model_of(idata: xr.DataTree) -> Any:
     reference = (
         Reference.from_dataset(idata["reference"].to_dataset()) if "reference" in idata.children else None
     )
-    model = MODEL_CLASSES[record["class"]](
-        study_of(idata), reference, priors=record["priors"], **record["arguments"]
+    remedy = (
+        "Restore the definition that was fitted, or fit again. A constructor argument of your own must be "
+        "stored in self.arguments."
     )
-    model = model.with_learned(record["learned"])
-    model.priors = record["resolved_priors"]
+    try:
+        model = MODEL_CLASSES[record["class"]](
+            study_of(idata), reference, priors=record["priors"], **record["arguments"]
+        )
+        model = model.with_learned(record["learned"])
+        model.priors = record["resolved_priors"]
+        unchanged = same_signature(signature_of(model), record.get("signature"))
+    except (TypeError, KeyError, InputError) as error:
+        raise InputError(
+            f"{record['class']} cannot be rebuilt from this result ({error}). {remedy}"
+        ) from error
+    if not unchanged:
+        raise InputError(f"{record['class']} no longer declares the model that gave this result. {remedy}")
     return model
 
 

@@ -50,7 +50,7 @@ def _require_one_declaration(model: "Model", compiled: CompiledModel, genes: pd.
     shared = len({structure_of(each, model.shear(each)) for each in declared}) == 1
     first, last = model.gene_data(genes[0]), model.gene_data(genes[-1])
     observed = [np.hstack([*map(np.ravel, compiled.observations(data).values())]) for data in (first, last)]
-    frozen = np.array_equal(*observed) and not np.array_equal(first["values"], last["values"])
+    frozen = np.array_equal(observed[0], observed[1]) and not np.array_equal(first["values"], last["values"])
     if frozen or not shared:
         raise InputError(
             f"{type(model).__name__} holds one gene's numbers as constants, so every gene would be fitted to "
