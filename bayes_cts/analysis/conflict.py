@@ -10,8 +10,8 @@ from scipy.special import ndtr
 from bayes_cts.analysis.evaluation import (
     Draws,
     Genes,
+    PriorProbe,
     drawn_genes,
-    local_prior,
     map_draws,
     require_probability,
 )
@@ -81,8 +81,9 @@ def _gene_conflict(
     If the prior is right, its slope at the posterior mean has mean 0 over data sets and covariance
     P - P V P, for prior precision P and posterior covariance V.
     """
-    slope, precision = local_prior(compiled, data, draws, name)
-    estimate = draws[name].mean(0)
+    centre = {key: draws[key].mean(0) for key in compiled.free_shapes}
+    probe, estimate = PriorProbe(centre, name, draws[name].std(0)), centre[name]
+    slope, precision = probe.slope_and_precision(compiled.log_densities(probe.points, data)[0][name])
     if not (np.isfinite(precision).all() and np.linalg.eigvalsh(precision)[0] > 0):
         return np.full((len(estimate), 3), np.nan)
     root = np.linalg.cholesky(precision)

@@ -97,21 +97,22 @@ def map_draws(
     return map_genes(task, genes, arguments, cores=cores, progress=progress)
 
 
-def local_prior(
-    compiled: CompiledModel, data: GeneData, draws: Draws, name: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """The slope of a variable's log prior at the posterior mean, and its precision there.
+class PriorProbe:
+    """Points around the posterior mean whose log prior shows one variable's slope and precision there.
 
     Differences give both exactly for a normal prior, without knowing how a model declared it.
     """
-    centre = {variable: draws[variable].mean(0) for variable in compiled.free_shapes}
-    sizes = 0.1 * draws[name].std(0).ravel()
-    steps, (first, second) = np.diag(sizes), np.tril_indices(len(sizes))
-    offsets = np.vstack([0 * sizes, steps, steps[first] + steps[second]])
-    points = {key: np.broadcast_to(value, (len(offsets), *value.shape)) for key, value in centre.items()}
-    points[name] = points[name] + offsets.reshape(points[name].shape)
-    values = compiled.log_densities(points, data)[0][name]
-    singles, pairs = np.split(values[1:] - values[0], [len(sizes)])
-    bend = np.empty(steps.shape)
-    bend[first, second] = bend[second, first] = singles[first] + singles[second] - pairs
-    return (singles + bend.diagonal() / 2) / sizes, bend / np.outer(sizes, sizes)
+
+    def __init__(self, centre: Draws, name: str, sds: np.ndarray) -> None:
+        self._sizes = 0.1 * sds.ravel()
+        steps, self._pairs = np.diag(self._sizes), np.tri(sds.size, dtype=bool).nonzero()
+        offsets = np.vstack([0 * self._sizes, steps, steps[self._pairs[0]] + steps[self._pairs[1]]])
+        self.points = {key: value[None].repeat(len(offsets), 0) for key, value in centre.items()}
+        self.points[name] += offsets.reshape(self.points[name].shape)
+
+    def slope_and_precision(self, log_prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sizes, (first, second) = self._sizes, self._pairs
+        singles, pairs = np.split(log_prior[1:] - log_prior[0], [len(sizes)])
+        bend = np.empty((len(sizes), len(sizes)))
+        bend[first, second] = bend[second, first] = singles[first] + singles[second] - pairs
+        return (singles + bend.diagonal() / 2) / sizes, bend / np.outer(sizes, sizes)

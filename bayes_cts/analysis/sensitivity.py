@@ -12,8 +12,8 @@ from scipy.special import ndtri
 from bayes_cts.analysis.evaluation import (
     Draws,
     Genes,
+    PriorProbe,
     drawn_genes,
-    local_prior,
     map_draws,
     require_no_potential,
 )
@@ -114,10 +114,8 @@ class _GeneScaling:
     unbounded: frozenset[str]
 
     def __call__(self, _gene: str, data: GeneData, draws: Draws) -> np.ndarray:
-        priors, pointwise = self.compiled.log_densities(draws, data)
-        likelihood = sum(terms.reshape(len(terms), -1).sum(1) for terms in pointwise.values())
-        densities = np.array([sum(priors.values()), likelihood, *priors.values()])
-        densities -= densities.mean(1, keepdims=True)
+        densities, shapes = self._evaluate(data, draws)
+        priors = list(self.compiled.free_shapes)
         count = densities.shape[1]
         values = np.vstack([draws[name].reshape(count, -1).T for name in self.names])
         order = values.argsort()
@@ -127,26 +125,39 @@ class _GeneScaling:
         scores = ndtri(np.arange(0.5, count) / count)
         bowl = scores**2 - np.mean(scores**2)
         pulls, shares = ordered @ scores / (scores @ scores), -2 * ordered @ bowl / (bowl @ bowl)
-        own = [2 + list(priors).index(name) if name in priors else 0 for name in self.names]
+        own = [2 + priors.index(name) if name in priors else 0 for name in self.names]
         sizes = [draws[name][0].size for name in self.names]
         rows = np.repeat(own, sizes), np.arange(len(values))
         pull, share = pulls[rows], shares[rows]
         for name, end, size in zip(self.names, np.cumsum(sizes), sizes):
-            if name in self.unbounded and size > 1:
-                part = slice(end - size, end)
-                pull[part], share[part] = self._normal_response(name, data, draws, values[part])
+            if name in shapes:  # a vector's other entries would be noise in the regression
+                part, (slope, precision) = slice(end - size, end), shapes[name]
+                covariance = np.cov(values[part])
+                pull[part] = covariance @ slope / np.sqrt(covariance.diagonal())
+                share[part] = (covariance @ precision * covariance).sum(1) / covariance.diagonal()
         opposed = np.where(pull * pulls[1] < 0, np.minimum(np.abs(pull), np.abs(pulls[1])), 0)
         sensitivities = _sensitivity(np.take_along_axis(values, order, 1), ordered)
         return np.column_stack([*sensitivities, share.clip(0, 1), pull, opposed]).astype(np.float32)
 
-    def _normal_response(
-        self, name: str, data: GeneData, draws: Draws, values: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The pull and share from the prior's curvature. In a regression, the other entries are noise."""
-        slope, precision = local_prior(self.compiled, data, draws, name)
-        covariance = np.cov(values)
-        variance = covariance.diagonal()
-        return covariance @ slope / np.sqrt(variance), (covariance @ precision * covariance).sum(1) / variance
+    def _evaluate(self, data: GeneData, draws: Draws) -> tuple[np.ndarray, dict[str, tuple[np.ndarray, ...]]]:
+        """The centred log densities at the draws, and the slope and precision of the vectors' priors.
+
+        The densities are those of all priors, the likelihood, then each prior. One call computes it all.
+        """
+        centre = {name: draws[name].mean(0) for name in self.compiled.free_shapes}
+        vectors = [name for name in self.names if name in self.unbounded and centre[name].size > 1]
+        probes = [PriorProbe(centre, name, draws[name].std(0)) for name in vectors]
+        batches = [draws, *(probe.points for probe in probes)]
+        points = {name: np.concatenate([batch[name] for batch in batches]) for name in centre}
+        priors, pointwise = self.compiled.log_densities(points, data)
+        ends = np.cumsum([len(batch[next(iter(centre))]) for batch in batches])
+        shapes = {
+            name: probe.slope_and_precision(priors[name][start:end])
+            for name, probe, start, end in zip(vectors, probes, ends, ends[1:])
+        }
+        likelihood = sum(terms.reshape(len(terms), -1).sum(1) for terms in pointwise.values())
+        densities = np.array([sum(priors.values()), likelihood, *priors.values()])[:, : ends[0]]
+        return densities - densities.mean(1, keepdims=True), shapes
 
 
 def _sensitivity(values: np.ndarray, densities: np.ndarray) -> np.ndarray:

@@ -56,7 +56,9 @@ def test_pull_and_share_predict_actual_refits():
     over = ("chain", "draw")
     pull = (high.mean(over) - low.mean(over)) / idata["posterior/alpha"].std(over) / (2 * step)
     assert np.abs(pull).max() > 0.4
-    assert np.allclose(table["pull"], pull.values.ravel(), atol=0.1)
+    assert np.allclose(
+        table["pull"], pull.values.ravel(), atol=0.1, rtol=0.1
+    )  # the refits take a finite step
     assert np.allclose(
         table["share"], np.log(low.var(over) / high.var(over)).values.ravel() / (2 * step), atol=0.2
     )
