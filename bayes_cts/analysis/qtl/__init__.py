@@ -1,0 +1,1 @@
+"""cis-eQTLs for each cell type."""
