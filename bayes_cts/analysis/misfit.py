@@ -14,7 +14,7 @@ from bayes_cts.inference.compile import GeneData
 
 _GENES, _DRAWS = 1000, 60
 _LARGEST_RESIDUAL = 4.0  # so that a few genes cannot condemn a sample
-_LEAST_Z, _LEAST_RATIO = 4.0, 1.25
+_LEAST_Z, _LEAST_RATIO, _GROSS_RATIO = 4.0, 1.25, 2.0
 
 
 def misfit_samples(
@@ -25,8 +25,8 @@ def misfit_samples(
     Returns:
         A row for each sample, the worst first. Residuals are in sd of the posterior predictive
         distribution: `bias` is their mean, `rms` their root mean square, and `outside` the share beyond 2.
-        `ratio` is `rms` over the median sample's, and `z` a robust score of its log. `misfit` marks a `z`
-        over 4 with a `ratio` over 1.25. `genes` counts the values that the sample has.
+        `ratio` is `rms` over the median sample's, and `z` a robust score of its log. `misfit` marks a
+        `ratio` over 2, or over 1.25 with a `z` over 4. `genes` counts the values that the sample has.
     """
     model, chosen = model_of(idata), drawn_genes(idata, genes)
     chosen = spread_over_levels(model, chosen, _GENES) if genes is None else chosen
@@ -37,11 +37,13 @@ def misfit_samples(
     ratio = rms / rms.median()
     logs = np.log(ratio.clip(lower=1e-6))
     # Samples differ at least by the chance that so many genes leave.
-    spread = np.maximum(median_abs_deviation(logs.dropna(), scale="normal"), (2.0 * count) ** -0.5)
+    chance = (2.0 * count) ** -0.5
+    z = logs / np.maximum(median_abs_deviation(logs.dropna(), scale="normal"), chance)
+    gross = (ratio > _GROSS_RATIO) & (logs > _LEAST_Z * chance)
     table = pd.DataFrame(
         {
-            "misfit": (logs / spread > _LEAST_Z) & (ratio > _LEAST_RATIO),
-            "z": logs / spread,
+            "misfit": gross | (z > _LEAST_Z) & (ratio > _LEAST_RATIO),
+            "z": z,
             "ratio": ratio,
             "rms": rms,
             "bias": residuals.mean(),
@@ -53,6 +55,10 @@ def misfit_samples(
 
 
 def _residuals(replicate: Replicator, gene: str, data: GeneData, draws: Draws) -> np.ndarray:
+    # A bad sample can become a hidden factor of its own, so the prediction leaves those out.
+    design = data["bulk_design"].copy()
+    design[len(design) - len(data["factors"]) :] = 0
+    data = {**data, "bulk_design": design}
     row = np.full(len(data["kept"]), np.nan, np.float32)
     row[data["kept"]] = standardise(replicate(gene, data, draws)[0])[0]
     return row.clip(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL)

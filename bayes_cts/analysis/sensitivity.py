@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -139,7 +140,7 @@ class _GeneScaling:
         sensitivities = _sensitivity(np.take_along_axis(values, order, 1), ordered)
         return np.column_stack([*sensitivities, share.clip(0, 1), pull, opposed]).astype(np.float32)
 
-    def _evaluate(self, data: GeneData, draws: Draws) -> tuple[np.ndarray, dict[str, tuple[np.ndarray, ...]]]:
+    def _evaluate(self, data: GeneData, draws: Draws) -> tuple[np.ndarray, dict[str, Any]]:
         """The centred log densities at the draws, and the slope and precision of the vectors' priors.
 
         The densities are those of all priors, the likelihood, then each prior. One call computes it all.

@@ -74,3 +74,14 @@ def test_missing_values_subjects_and_skipped_genes():
         cts.prior_predictive_check(cts.model_of(awkward_fit()), ["g01"])
     with pytest.raises(cts.InputError, match="model_of"):
         cts.prior_predictive_check(awkward_fit())
+
+
+@pytest.mark.parametrize("damaged", [[], ["D07_T0"]])
+def test_a_hidden_factor_does_not_hide_a_bad_library_in_real_data(damaged):
+    study = cts.datasets.covid_study()
+    bulk = study.bulk.astype(float)
+    bulk[damaged] = np.round(bulk[damaged] * np.random.default_rng(0).lognormal(0, 1, (len(bulk), 1)))
+    study = cts.Study(bulk, study.fractions, study.samples, scale="counts").select(genes=study.genes[::8])
+    idata = fit(cts.CountMIND(study, cell_effects="~ condition", factors=2), method="laplace")
+    table = cts.misfit_samples(idata, **QUIET)
+    assert list(table.index[table["misfit"]]) == damaged
