@@ -22,8 +22,19 @@ from bayes_cts.models.base import Model
 class Contrasts:
     model: Model
     compiled: CompiledModel
-    term: str
     weights: dict[str, np.ndarray]  # each label's weights over the columns of cell_effects
+
+    @classmethod
+    def of_model(cls, model: Model, weights: dict[str, np.ndarray]) -> "Contrasts":
+        compiled = model.compile()
+        variable = compiled.model.named_vars.get("effect")
+        plain = variable in compiled.model.free_RVs and compiled.model.rvs_to_transforms[variable] is None
+        if not plain or compiled.dims("effect") != ["cell_term", "cell_type"]:
+            raise InputError(
+                'A test needs an unbounded variable "effect" with dims ("cell_term", "cell_type").'
+            )
+        compiled.prepare()
+        return cls(model, compiled, weights)
 
     @cached_property
     def on_effect(self) -> np.ndarray:
@@ -69,12 +80,4 @@ def contrasts_of(
         raise InputError(
             f'{term!r} has no effect within cell types in this fit. Fit with cell_effects="~ {term}".'
         )
-    compiled = model.compile()
-    variable = compiled.model.named_vars.get("effect")
-    plain = variable in compiled.model.free_RVs and compiled.model.rvs_to_transforms[variable] is None
-    if not plain or compiled.dims("effect") != ["cell_term", "cell_type"]:
-        raise InputError(
-            'To be tested, a model needs an unbounded variable "effect" with dims ("cell_term", "cell_type").'
-        )
-    compiled.prepare()
-    return Contrasts(model, compiled, term, model.cell_design.contrasts(term, levels, at))
+    return Contrasts.of_model(model, model.cell_design.contrasts(term, levels, at))

@@ -11,10 +11,12 @@ from scipy import special
 
 from bayes_cts.analysis.contrasts import contrasts_of
 from bayes_cts.analysis.fdr import add_q_values
+from bayes_cts.analysis.pooling import pool
 from bayes_cts.analysis.restore import fitted_genes, genes_of, map_genes, read_draws
 from bayes_cts.data.design import Levels
 from bayes_cts.errors import InputError
 from bayes_cts.inference.compile import CompiledModel, GeneData
+from bayes_cts.inference.laplace import Laplace
 from bayes_cts.inference.result import record_of
 from bayes_cts.inference.tails import normal_deviates
 
@@ -30,7 +32,6 @@ def differential(
     min_log2_fc: float = 0.0,
     interval: float = 0.95,
     pooled: bool = False,
-    genes: str | Iterable[str] | None = None,
     cores: int | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
@@ -54,7 +55,7 @@ def differential(
             f"interval must lie between 0 and 1 ({interval}), and min_log2_fc be at least 0 ({min_log2_fc})."
         )
     contrasts = contrasts_of(idata, term, contrast, at)
-    model, fitted = contrasts.model, fitted_genes(idata).intersection(genes_of(idata, genes), sort=False)
+    model, fitted = contrasts.model, fitted_genes(idata)
     sampled = record_of(idata, "settings")["method"] == "nuts"
     test = _GeneTest(
         contrasts.compiled, contrasts.on_effect, contrasts.on_point, min_log2_fc, interval, sampled
@@ -66,13 +67,11 @@ def differential(
             yield data, draws["effect"], contrasts.prior_variances(data)
 
     results = map_genes(test, fitted, arguments, cores=cores, progress="Testing" if progress else None)
-    table = add_q_values(contrasts.table(fitted, results, _STATISTICS, genes_of(idata, genes)))
+    table = add_q_values(contrasts.table(fitted, results, _STATISTICS, genes_of(idata)))
     table = table[[*table.columns.drop("resolved"), "resolved"]]
     table["converged"] = idata["diagnostics/converged"].to_series()[table["gene"]].to_numpy()
     if pooled:
-        from bayes_cts.analysis.pooling import pool
-
-        return pool(idata, contrasts, table, min_log2_fc=min_log2_fc, cores=cores, progress=progress)
+        return pool(contrasts, table, min_log2_fc=min_log2_fc, cores=cores, progress=progress)
     return table
 
 
@@ -90,9 +89,10 @@ class _GeneTest:
         mean, variance = draws.mean(0), draws.var(0, ddof=1)
         lower, upper = np.quantile(draws, [(1 - self.interval) / 2, (1 + self.interval) / 2], axis=0)
         signs = np.where(mean < 0, -1, 1)
-        tail = self._tail(data, signs, signs * draws, self.threshold)
+        laplace = self.compiled.laplace(data, sheared=False)
+        tail = self._tail(laplace, signs, signs * draws, self.threshold)
         if self.threshold:
-            p_values = tail + self._tail(data, signs, signs * draws, -self.threshold)
+            p_values = tail + self._tail(laplace, signs, signs * draws, -self.threshold)
         else:
             p_values = 2 * np.minimum(tail, 1 - tail)
         resolved = 1 - variance / prior_variances
@@ -100,9 +100,8 @@ class _GeneTest:
             [mean, np.sqrt(variance), lower, upper, p_values.clip(0, 1), resolved.clip(0, 1)]
         )
 
-    def _tail(self, data: GeneData, signs: np.ndarray, draws: np.ndarray, value: float) -> np.ndarray:
+    def _tail(self, laplace: Laplace, signs: np.ndarray, draws: np.ndarray, value: float) -> np.ndarray:
         """P(signed change < value). The expansion sees one mode, so the draws may overrule it."""
-        laplace = self.compiled.laplace(data, sheared=False)
         deviates = np.full(len(signs), np.nan)
         if laplace.found:
             deviates = normal_deviates(laplace, signs[:, None] * self.on_point, np.full(len(signs), value))

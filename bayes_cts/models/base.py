@@ -296,7 +296,10 @@ class Model(GeneModel):
 
     def coords(self) -> dict[str, list[str]]:
         types = list(self.study.cell_types)
-        terms = {"cell_term": self.cell_design.columns, "bulk_term": [*self.bulk_terms(), *self.hidden_factors]}
+        terms = {
+            "cell_term": self.cell_design.columns,
+            "bulk_term": [*self.bulk_terms(), *self.hidden_factors],
+        }
         return {"cell_type": types, "other_cell_type": types, "obs": list(self.study.obs)} | terms
 
     def labels(self) -> dict[str, list[str]]:

@@ -123,7 +123,10 @@ class BMIND(Model):
     def learn(self) -> dict[str, Any]:
         learned = self._learn_shift()
         if self.factor_count != 0:
-            genes, fractions = representative_genes(self, self.skipped == "", 500), self.measured_data["fractions"]
+            genes, fractions = (
+                representative_genes(self, self.skipped == "", 500),
+                self.measured_data["fractions"],
+            )
             shares = np.broadcast_to(fractions, (len(genes), *fractions.shape))
             learned |= self.learn_factors(LinearGenes(self.values[genes], shares, np.full(len(genes), FREE)))
         return learned

@@ -47,7 +47,11 @@ def draw(
 
 
 def _levels(samples: Mapping[str, Array], alpha: Array, effect: Array, beta: Array) -> Array:
-    return alpha[:, :, None] + effect.transpose(0, 2, 1) @ samples["cell_design"] + factor_part(samples, beta)[:, None]
+    return (
+        alpha[:, :, None]
+        + effect.transpose(0, 2, 1) @ samples["cell_design"]
+        + factor_part(samples, beta)[:, None]
+    )
 
 
 def _parameters(data: GeneData, draws: Mapping[str, Array]) -> list[Array]:

@@ -52,7 +52,9 @@ class CountMIND(CountModel):
         }
     )
 
-    def __init__(self, study: Study, reference: Reference | None = None, *, denoise: bool = False, **options: Any) -> None:
+    def __init__(
+        self, study: Study, reference: Reference | None = None, *, denoise: bool = False, **options: Any
+    ) -> None:
         super().__init__(study, reference, **options)
         parts.require_proper_df(self)
         self.denoise = self.arguments["denoise"] = bool(denoise)

@@ -44,7 +44,10 @@ class SampleExpression:
                 mean = mean + self._log_rescaling(data, rate) + own / 2
                 variance = (variance - 2 * covariation + own).clip(0)
             values = self._in_unit(mean + np.sqrt(variance) * _NODES)
-            total, squares = total + np.tensordot(_WEIGHTS, values, 1), squares + np.tensordot(_WEIGHTS, values**2, 1)
+            total, squares = (
+                total + np.tensordot(_WEIGHTS, values, 1),
+                squares + np.tensordot(_WEIGHTS, values**2, 1),
+            )
         mean = total / len(rows)
         return {"expression/mean": mean, "expression/sd": np.sqrt((squares / len(rows) - mean**2).clip(0))}
 
@@ -54,7 +57,9 @@ class SampleExpression:
             levels, covariance, log_scale = self._log_levels(data, draws, row)
             levels += np.matvec(np.linalg.cholesky(covariance), rng.normal(size=levels.T.shape)[subject]).T
             if not self.denoise:
-                levels += self._log_rescaling(data, (self.samples["fractions"] * np.exp(levels + log_scale)).sum(0))
+                levels += self._log_rescaling(
+                    data, (self.samples["fractions"] * np.exp(levels + log_scale)).sum(0)
+                )
             values.append(levels)
         return self._in_unit(np.array(values))
 
@@ -73,23 +78,30 @@ class SampleExpression:
         effect = draws["effect"][row] if "effect" in draws else np.zeros((0, len(gamma)))
         beta = draws["beta"][row] if "beta" in draws else np.zeros(0)
         shared, subject = factor_part(samples, beta), samples["subject"].astype(int)
-        # The fit gives a factor the same loading in every type. Only their weighted mean is known to be that.
-        covariance = draws["Sigma"][row] + shared.var() * _differences(data["fractions"].mean(1) * np.exp(gamma))
-        centre = gamma + (covariance - draws["Sigma"][row]).diagonal() / 2 * _KEEP
-        observed = [data[name] for name in ("values", "fractions", "cell_design", "bulk_design", "log_depth", "subject")]
-        mean, spread = typed(_deviations, centre, effect, beta, covariance, draws["log_dispersion"][row], *observed, subject.max() + 1)
-        levels = centre[:, None] + effect.T @ samples["cell_design"] + shared + mean[subject].T
+        observed = [
+            data[name]
+            for name in ("values", "fractions", "cell_design", "bulk_design", "log_depth", "subject")
+        ]
+        mean, spread = typed(
+            _deviations,
+            gamma,
+            effect,
+            beta,
+            draws["Sigma"][row],
+            draws["log_dispersion"][row],
+            *observed,
+            subject.max() + 1,
+        )
+        # The fit gives a factor the same loading in every type, but only their weighted mean is known.
+        spread += shared.var() * _differences(data["fractions"].mean(1) * np.exp(gamma))
+        levels = gamma[:, None] + effect.T @ samples["cell_design"] + shared + mean[subject].T
         return levels, spread[subject], samples["log_depth"] + beta @ samples["bulk_design"] - shared
-
-
-_KEEP = 0
 
 
 def _differences(weights: Array) -> Array:
     """The covariance of independent unit deviations, once their weighted mean is taken away."""
     centring = np.eye(len(weights)) - weights / weights.sum()
-    return centring @ centring.T * _C
-_C=1
+    return centring @ centring.T
 
 
 @kernel

@@ -38,7 +38,7 @@ class CountModel(Model):
         "reference_sd": Prior(0.7, "sd of a type's log baseline around what the reference predicts"),
         "baseline_sd": Prior(1.0, "sd of a type's log baseline around the gene's level, with no reference"),
         "type_offsets": Prior([], "each type's log baseline relative to the others, in all genes"),
-        "effect_sd": Prior(1.0, "sd of a natural-log effect within a type"),
+        "effect_sd": Prior(0.7, "sd of a natural-log effect within a type: 0.7 is a doubling"),
         "bulk_effect_sd": Prior(1.0, "sd of a natural-log effect on the whole sample"),
         "variability_trend": Prior(
             [-2.5, 0.0, 0.0], "mean log variability, as a quadratic in log mean count"
@@ -76,12 +76,16 @@ class CountModel(Model):
         """The reference's log profile around each gene's mean, and its covariance as an estimate."""
         aligned, types = self.aligned, len(self.study.cell_types)
         logs, uncertainty = LOG_2 * aligned.profile, np.zeros((len(self.genes), types, types))
+        if aligned.covariance is not None:
+            uncertainty += LOG_2**2 * aligned.covariance / (aligned.donors or 1)
         if aligned.cpm_of_one_read is not None:
             cpm = np.exp2(aligned.profile) - 1
             logs = np.log(cpm + 0.5 * aligned.cpm_of_one_read)
-            uncertainty += np.eye(types) / (cpm / aligned.cpm_of_one_read + 1)[:, None]
-        if aligned.covariance is not None:
-            uncertainty += LOG_2**2 * aligned.covariance / (aligned.donors or 1)
+            # The covariance has counting noise in it, but the +1 in its unit hides most of that at few reads.
+            counting = 1 / (cpm / aligned.cpm_of_one_read + 1) - LOG_2**2 * aligned.noise / (
+                aligned.donors or 1
+            )
+            uncertainty += np.eye(types) * counting.clip(0)[:, None]
         known = aligned.known[:, None]
         return (logs - logs.mean(1, keepdims=True)) * known, uncertainty * known[:, None]
 
@@ -223,7 +227,9 @@ class CountModel(Model):
             )
             learned["type_offsets"] = _beyond_doubt(weights[1:])
             learned |= (
-                {"reference_weight": 1 + _beyond_doubt(weights[:1])[0], "reference_sd": sd} if known else {"baseline_sd": sd}
+                {"reference_weight": 1 + _beyond_doubt(weights[:1])[0], "reference_sd": sd}
+                if known
+                else {"baseline_sd": sd}
             )
         return learned
 

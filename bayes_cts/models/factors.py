@@ -33,7 +33,9 @@ class LinearGenes:
     baseline_sd: Array  # of each gene's differences between types
 
 
-def hidden_factors(genes: LinearGenes, fractions: Array, cell_design: Array, bulk_design: Array, count: int | None) -> Array:
+def hidden_factors(
+    genes: LinearGenes, fractions: Array, cell_design: Array, bulk_design: Array, count: int | None
+) -> Array:
     """Factor x sample, scaled so that loadings have a root mean square of 1/3. Samples are the last axis.
 
     With no `count`, as many are taken as stand out from independent noise.
@@ -45,19 +47,28 @@ def hidden_factors(genes: LinearGenes, fractions: Array, cell_design: Array, bul
         return np.empty((0, samples))
     present, response = np.isfinite(genes.response), np.nan_to_num(genes.response)
     effects = (cell_design[:, None] * genes.shares[:, None]).reshape(len(response), -1, samples)
-    others = np.broadcast_to(np.vstack([np.ones(samples), bulk_design]), (len(response), 1 + len(bulk_design), samples))
+    others = np.broadcast_to(
+        np.vstack([np.ones(samples), bulk_design]), (len(response), 1 + len(bulk_design), samples)
+    )
     jacobian = np.concatenate([genes.shares, effects, others], axis=1)
     sds, tested = np.full(jacobian.shape[:2], FREE), slice(types, types + effects.shape[1])
 
     residuals = _Regressions(jacobian, present * 1.0, sds).precision_times(response)
-    scales = np.sqrt((residuals**2).sum(1, keepdims=True) / np.maximum(present.sum(1, keepdims=True) - len(design), 1)) + 1e-9
+    scales = (
+        np.sqrt(
+            (residuals**2).sum(1, keepdims=True) / np.maximum(present.sum(1, keepdims=True) - len(design), 1)
+        )
+        + 1e-9
+    )
     # One wild count must not become a factor.
     tamed = residuals.clip(-3.5 * scales, 3.5 * scales)
     response = response + tamed - residuals
     _, singular, patterns = np.linalg.svd(tamed / scales, full_matrices=False)
     if count is None:
         # A test pays for each factor with a degree of freedom, and with the factor's own error.
-        count = min(_count_factors(singular**2, spare, len(response)), spare // (8 if len(cell_design) else 4))
+        count = min(
+            _count_factors(singular**2, spare, len(response)), spare // (8 if len(cell_design) else 4)
+        )
     count = min(count, spare // 2)
     if count == 0:
         return np.empty((0, samples))
@@ -65,11 +76,14 @@ def hidden_factors(genes: LinearGenes, fractions: Array, cell_design: Array, bul
     factors = patterns[:count] * np.sqrt(samples)
     left = ((tamed - tamed @ factors.T @ factors / samples) ** 2).sum(1, keepdims=True) / (spare - count)
     weights = present / np.maximum(left * samples / present.sum(1, keepdims=True), 0.1 * scales**2)
-    loadings = _Regressions(jacobian, weights, sds).loadings(response, factors, scales)
-    sds[:, :types], sds[:, tested] = genes.baseline_sd[:, None], 3 * _USUAL_EFFECT
-    for _ in range(4):
+    sds[:, :types] = genes.baseline_sd[:, None]
+    # Loadings are not learned from the effects, or true changes would shape the factors.
+    with_free_effects = _Regressions(jacobian, weights, sds)
+    sds[:, tested] = 3 * _USUAL_EFFECT
+    for _ in range(5):
         regressions = _Regressions(jacobian, weights, sds)
-        factors = regressions.factors(response, loadings, factors)
+        loadings, doubt = with_free_effects.loadings(response, factors, scales / np.sqrt(count))
+        factors = regressions.factors(response, loadings, doubt, factors)
         # A gene that truly changes gets a prior as wide as its change, and so loses its say.
         changes = regressions.coefficients(response - loadings @ factors)[:, tested]
         sds[:, tested] = np.sqrt(_USUAL_EFFECT**2 + 2 * changes**2)
@@ -77,9 +91,13 @@ def hidden_factors(genes: LinearGenes, fractions: Array, cell_design: Array, bul
     factors = _without_tested_patterns(factors, fractions, cell_design, design)
     if not len(factors):
         return factors
-    loadings = _Regressions(jacobian, weights, np.full(sds.shape, FREE)).loadings(response, factors, scales)
+    loadings, _ = _Regressions(jacobian, weights, np.full(sds.shape, FREE)).loadings(
+        response, factors, scales
+    )
     _, sizes, axes = np.linalg.svd(loadings, full_matrices=False)
-    factors = 3 * (sizes / np.sqrt(len(loadings)))[:, None] * axes @ (factors - factors.mean(1, keepdims=True))
+    factors = (
+        3 * (sizes / np.sqrt(len(loadings)))[:, None] * axes @ (factors - factors.mean(1, keepdims=True))
+    )
     return factors * np.sign(np.take_along_axis(factors, np.abs(factors).argmax(1, keepdims=True), 1))
 
 
@@ -136,14 +154,17 @@ class _Regressions:
     def precision_times(self, response: Array) -> Array:
         return self._weights * response - np.vecmat(self.coefficients(response), self._weighted)
 
-    def loadings(self, response: Array, factors: Array, prior_sd: Array) -> Array:
+    def loadings(self, response: Array, factors: Array, prior_sd: Array) -> tuple[Array, Array]:
+        """Each gene's posterior mean and covariance of them."""
         overlap = self._weighted @ factors.T
-        information = (self._weights[:, None] * factors) @ factors.T - overlap.transpose(0, 2, 1) @ self._covariance @ overlap
+        information = (self._weights[:, None] * factors) @ factors.T - overlap.transpose(
+            0, 2, 1
+        ) @ self._covariance @ overlap
         covariance = np.linalg.inv(information + np.eye(len(factors)) / prior_sd[:, None] ** 2)
-        return np.matvec(covariance, self.precision_times(response) @ factors.T)
+        return np.matvec(covariance, self.precision_times(response) @ factors.T), covariance
 
-    def factors(self, response: Array, loadings: Array, start: Array) -> Array:
-        moments = loadings[:, :, None] * loadings[:, None]
+    def factors(self, response: Array, loadings: Array, doubt: Array, start: Array) -> Array:
+        moments = loadings[:, :, None] * loadings[:, None] + doubt
         stacked = self._weighted.reshape(-1, start.shape[1])
         by_sample = np.tensordot(self._weights.T, moments, 1) + np.eye(len(start))
         inverse = np.linalg.inv(by_sample)
@@ -158,7 +179,9 @@ class _Regressions:
             LinearOperator(shape, normal_equations, dtype=float),
             (self.precision_times(response).T @ loadings).ravel(),
             start.T.ravel(),
-            M=LinearOperator(shape, lambda flat: np.matvec(inverse, flat.reshape(start.T.shape)).ravel(), dtype=float),
+            M=LinearOperator(
+                shape, lambda flat: np.matvec(inverse, flat.reshape(start.T.shape)).ravel(), dtype=float
+            ),
             rtol=1e-6,
             maxiter=200,
         )

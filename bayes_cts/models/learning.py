@@ -8,6 +8,8 @@ from bayes_cts.inference.laplace import Laplace
 from bayes_cts.inference.program import split
 from bayes_cts.models.base import Model
 
+_REACH = 3.0  # how far from its fit a gene's likelihood may peak, on the natural-log scale
+
 
 def representative_genes(model: Model, usable: np.ndarray, most: int) -> np.ndarray:
     """Positions of genes spread evenly over expression level, whatever order the table has."""
@@ -45,7 +47,10 @@ class QuickFits:
 
     def values(self, model: Model) -> dict[str, np.ndarray]:
         """Each gene's variables at its mode."""
-        rows = [self._compiled.constrain(fit.mode[None], model.gene_data(model.genes[g])) for g, fit in self._fits.items()]
+        rows = [
+            self._compiled.constrain(fit.mode[None], model.gene_data(model.genes[g]))
+            for g, fit in self._fits.items()
+        ]
         return split(np.vstack(rows), self._compiled.reported_shapes)
 
 
@@ -61,10 +66,12 @@ class NormalLikelihoods:
         cls, mean: np.ndarray, covariance: np.ndarray, prior_mean: np.ndarray, prior_covariance: np.ndarray
     ) -> "NormalLikelihoods":
         prior_precision = np.linalg.inv(prior_covariance)
-        # A likelihood that curves the wrong way would make some priors improper.
+        slope = np.matvec(prior_precision, mean - prior_mean)
         values, vectors = np.linalg.eigh(np.linalg.inv(covariance) - prior_precision)
-        precision = vectors * values.clip(0)[:, None] @ vectors.transpose(0, 2, 1)
-        return cls(precision, np.matvec(precision, mean) + np.matvec(prior_precision, mean - prior_mean))
+        # A slope without curvature would promise ever more likelihood further out, which is never so.
+        values = np.maximum(values, np.abs(np.vecmat(slope, vectors)) / _REACH)
+        precision = vectors * values[:, None] @ vectors.transpose(0, 2, 1)
+        return cls(precision, np.matvec(precision, mean) + slope)
 
     def best_prior(
         self,
