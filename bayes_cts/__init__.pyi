@@ -50,3 +50,5 @@ from .analysis.predictive import prior_predictive_check as prior_predictive_chec
 from .analysis.resolution import check_design as check_design
 from .analysis.sensitivity import power_scaling as power_scaling
 from .analysis.sweep import prior_sweep as prior_sweep
+from . import plots as plots
+from .report.page import write_report as write_report

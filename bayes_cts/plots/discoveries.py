@@ -1,0 +1,204 @@
+"""Tables of tests: genes and gene sets."""
+
+from collections.abc import Iterable
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bayes_cts.analysis.evaluation import require_count, require_probability
+from bayes_cts.errors import InputError, examples, require_choice
+from bayes_cts.plots.style import (
+    DARK,
+    GREY,
+    MOST_VECTOR_POINTS,
+    NORMAL,
+    SMALL,
+    Colors,
+    dot,
+    label_panels,
+    label_rows,
+    panels,
+    plain,
+    side_legend,
+    single_panel,
+    type_colors,
+)
+
+_LARGEST_DOT = 10  # in -log10 q
+
+
+def volcano(
+    table: pd.DataFrame,
+    contrast: str | None = None,
+    *,
+    fdr: float = 0.1,
+    label: int | Iterable[str] = 3,
+    colors: Colors = None,
+) -> Figure:
+    """Fold change against p-value, with a panel for each type. Discoveries are in colour.
+
+    Args:
+        table: The result of `differential`. Genes that have not converged are crosses.
+        contrast: Which one to show, if the table has several.
+        fdr: A discovery has a q-value of at most this.
+        label: How many of each type's top discoveries to name, or the genes to name.
+    """
+    require_probability("fdr", fdr)
+    rows, contrast = _one_contrast(table, contrast, ["gene", "log2_fc", "p_value", "q_value"], "differential")
+    if not isinstance(label, int):
+        label = [label] if isinstance(label, str) else list(label)
+        if absent := sorted(set(label) - set(rows["gene"])):
+            raise InputError(f"{examples(absent)} cannot be labelled: not in the table.")
+    rows = rows.assign(height=_minus_log10(rows["p_value"]), converged=rows.get("converged", True))
+    colors, by_type = type_colors(table["cell_type"], colors), _by_type(rows)
+    figure, axes = panels(list(by_type), sharex=True, sharey=True)
+    reach, top = np.fmax([1.15 * rows["log2_fc"].abs().max(), 1.22 * rows["height"].max()], [0.5, 2])
+    for ax, (name, own) in zip(axes, by_type.items()):
+        found = own["q_value"] <= fdr
+        for discovered, converged in product((False, True), (True, False)):
+            points = own[(found == discovered) & (own["converged"] == converged)]
+            ax.plot(
+                points["log2_fc"].to_numpy(),
+                points["height"].to_numpy(),
+                "o" if converged else "x",
+                color=colors[name] if discovered else GREY,
+                markersize=(3.2 if discovered else 2.2) if converged else 4,
+                markeredgewidth=0 if converged else 0.8,
+                rasterized=len(own) > MOST_VECTOR_POINTS,
+            )
+        ax.set(xlim=(-reach, reach), ylim=(-0.02 * top, top))
+        ax.text(0.03, 0.99, f"{found.sum():,} at q ≤ {fdr:g}", transform=ax.transAxes, va="top", size=SMALL)
+        named = (
+            own[found].nlargest(label, "height") if isinstance(label, int) else own[own["gene"].isin(label)]
+        )
+        _name_points(ax, named.dropna(subset="height"), reach, top)
+    label_panels(figure, f"log2 fold change, {plain(contrast, 60)}", "-log10 p")
+    return figure
+
+
+def p_values(table: pd.DataFrame, contrast: str | None = None, *, colors: Colors = None) -> Figure:
+    """A histogram of each type's p-values. The dashed line is what uniform ones would give."""
+    rows, contrast = _one_contrast(table, contrast, ["p_value"], "differential")
+    colors, by_type = type_colors(table["cell_type"], colors), _by_type(rows)
+    figure, axes = panels(list(by_type), height=1.7, sharex=True, sharey=True)
+    for ax, (name, own) in zip(axes, by_type.items()):
+        values = own["p_value"].dropna()
+        ax.hist(values, 20, (0, 1), color=colors[name], edgecolor="white", linewidth=0.4)
+        ax.axhline(len(values) / 20, color=DARK, linestyle="--", linewidth=0.8)
+        ax.set(xlim=(0, 1), xticks=[0, 0.5, 1])
+    label_panels(figure, f"p-value, {plain(contrast, 60)}", "Genes")
+    return figure
+
+
+def gene_sets(
+    table: pd.DataFrame,
+    contrast: str | None = None,
+    *,
+    top: int = 15,
+    fdr: float = 0.1,
+    ax: Axes | None = None,
+) -> Axes:
+    """The leading gene sets against the cell types. Size shows the q-value, and colour the direction.
+
+    Args:
+        table: The result of `enrichment` or `over_representation`.
+        contrast: Which one to show, if the table has several.
+        top: How many sets to show, by their least p-value in any type.
+        fdr: Dots with a q-value of at most this are coloured; the others are grey.
+    """
+    require_count("top", top, 1)
+    require_probability("fdr", fdr)
+    needed = ["gene_set", "p_value", "q_value", "median_log2_fc"]
+    rows, contrast = _one_contrast(table, contrast, needed, "enrichment")
+    sets = rows.groupby("gene_set", sort=False)["p_value"].min().nsmallest(top).index
+    types = pd.Index(rows["cell_type"].unique())
+    rows = rows[rows["gene_set"].isin(sets)]
+    x, y = types.get_indexer(rows["cell_type"]), sets.get_indexer(rows["gene_set"])
+    area, found = _dot_area(rows["q_value"].to_numpy()), (rows["q_value"] <= fdr).to_numpy()
+    change = rows["median_log2_fc"].fillna(0).to_numpy()[found]
+    reach = np.abs(change).max(initial=0.5)
+
+    longest = min(max(map(len, map(str, sets))), 45), min(max(map(len, map(str, types))), 24)
+    size = 2 + 0.075 * longest[0] + 0.42 * len(types), 0.8 + 0.06 * longest[1] + 0.32 * max(len(sets), 8)
+    ax = single_panel(ax, *size)
+    ax.scatter(x[~found], y[~found], area[~found], color=GREY, linewidths=0)
+    dots = ax.scatter(
+        x[found],
+        y[found],
+        area[found],
+        change,
+        cmap="RdBu_r",
+        vmin=-reach,
+        vmax=reach,
+        edgecolors=DARK,
+        lw=0.6,
+    )
+    label_rows(ax, list(sets), 45)
+    ax.set_xticks(range(len(types)), [plain(name, 24) for name in types])
+    for tick in ax.get_xticklabels():
+        tick.set(rotation=50, ha="right", va="center", rotation_mode="anchor")
+    ax.set(xlim=(-0.6, len(types) - 0.4), axisbelow=True)
+    ax.grid(color="#EEEEEE")
+    ax.set_title(plain(contrast, 40), fontsize=NORMAL)
+    sizes = {f"{q:g}": dot(markersize=_dot_area(q) ** 0.5, mfc="white") for q in (fdr, fdr / 1e3, fdr / 1e6)}
+    side_legend(ax, {f"over {fdr:g}": dot(GREY, markersize=3.5)} | sizes, "q-value")
+    bar = ax.figure.colorbar(dots, cax=ax.inset_axes((1.06, 0.02, 0.2 / len(types), 0.38)))
+    bar.set_label("Median log2 fold change", fontsize=SMALL)
+    bar.ax.tick_params(labelsize=SMALL)
+    return ax
+
+
+def require_columns(table: object, columns: Iterable[str], maker: str) -> None:
+    """Refuse what is not a table of tests with these columns, such as the function `maker` returns."""
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(f"Give the table that cts.{maker} returns, not {type(table).__name__}.")
+    if absent := [name for name in ("cell_type", "contrast", *columns) if name not in table]:
+        raise InputError(f"The table lacks {examples(absent)}. Give the table that cts.{maker} returns.")
+
+
+def _one_contrast(
+    table: pd.DataFrame, contrast: str | None, columns: list[str], maker: str
+) -> tuple[pd.DataFrame, str]:
+    require_columns(table, columns, maker)
+    if table["p_value"].isna().all():
+        raise InputError("The table has no p-values to plot.")
+    contrasts = table["contrast"].unique()
+    chosen = contrasts[0] if contrast is None and len(contrasts) == 1 else contrast
+    require_choice("contrast", chosen, contrasts)
+    return table[table["contrast"] == chosen], str(chosen)
+
+
+def _by_type(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    return {str(name): own for name, own in rows.groupby("cell_type", sort=False)}
+
+
+def _minus_log10(p_values: pd.Series) -> pd.Series:
+    """A p-value that has underflowed to 0 is drawn level with the least of the others."""
+    return -p_values.clip(lower=p_values[p_values > 0].min() if (p_values > 0).any() else 1e-300).map(
+        np.log10
+    )
+
+
+def _dot_area(q_values: np.ndarray | float) -> np.ndarray:
+    return 8 - 18 * np.log10(np.maximum(q_values, 10.0**-_LARGEST_DOT))
+
+
+def _name_points(ax: Axes, points: pd.DataFrame, reach: float, top: float) -> None:
+    """Names go to the side of the panel that has room, and step down so that none covers another."""
+    ceiling = 0.9 * top
+    for point in points.sort_values("height", ascending=False).to_dict("records"):
+        x, y = point["log2_fc"], point["height"]
+        ceiling = min(y + 0.04 * top, ceiling - 0.075 * top) if ceiling > 0.12 * top else y + 0.04 * top
+        rightward = x < -0.3 * reach or 0 <= x < 0.3 * reach
+        ax.annotate(
+            plain(point["gene"], 16, 1),
+            (x, y),
+            (x + (0.12 if rightward else -0.12) * reach, ceiling),
+            ha="left" if rightward else "right",
+            va="center",
+            fontsize=SMALL - 1,
+            arrowprops={"arrowstyle": "-", "linewidth": 0.4, "color": DARK, "shrinkA": 0, "shrinkB": 2},
+        ).set_in_layout(False)

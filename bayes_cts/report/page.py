@@ -1,0 +1,220 @@
+"""Gathers a run's inputs, warnings and results, and writes the page."""
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_cts import plots
+from bayes_cts.analysis.diagnostics import Overview, overview
+from bayes_cts.analysis.differential import differential
+from bayes_cts.analysis.evaluation import require_probability
+from bayes_cts.analysis.resolution import DesignCheck, check_design
+from bayes_cts.analysis.restore import fitted_genes, genes_of, model_of, study_of
+from bayes_cts.data.design import Design
+from bayes_cts.data.study import Study
+from bayes_cts.data.writing import replacing
+from bayes_cts.errors import InputError, examples
+from bayes_cts.inference.result import record_of, require_result
+from bayes_cts.models.base import Model
+from bayes_cts.plots.discoveries import require_columns
+from bayes_cts.plots.groups import design_of, tested_column
+from bayes_cts.report import results
+from bayes_cts.report.blocks import Picture, Table, as_text
+
+_WORST_GENES = 15
+
+
+def write_report(
+    idata: xr.DataTree,
+    path: str | PathLike[str],
+    *,
+    tables: Mapping[str, pd.DataFrame] | None = None,
+    enrichment: pd.DataFrame | None = None,
+    notes: str | Iterable[str] = (),
+    overwrite: bool = False,
+    fdr: float = 0.1,
+    cores: int | None = None,
+    progress: bool = True,
+) -> Path:
+    """Write one HTML page with a run's inputs, priors, warnings, diagnostics and results. Returns its path.
+
+    Args:
+        tables: Each term's table from `differential`. By default every term of `cell_effects` is
+            tested here, on `cores` cores; `{}` leaves the tests out.
+        enrichment: A table from `enrichment` or `over_representation`.
+        notes: More warnings to show, such as those of `check_markers`.
+        fdr: A discovery has a q-value of at most this.
+    """
+    require_result(idata)
+    require_probability("fdr", fdr)
+    path = _writable(path, overwrite)
+    _check_tables(idata, tables, enrichment)
+    study, record = study_of(idata), record_of(idata, "model")
+    design, state = design_of(idata, study.samples), overview(idata)
+    warnings = [("Note", note) for note in ([notes] if isinstance(notes, str) else notes)]
+    warnings += [("Data", note) for note in study.notes]
+    try:
+        model = model_of(idata)
+    except InputError as error:
+        model = None
+        warnings.append(("Model", f"This page lacks what needs the model itself. {error}"))
+    if tables is None:
+        tables = {}
+        for term in design.terms if model is not None and len(fitted_genes(idata)) else ():
+            try:
+                tables[term] = differential(idata, term, cores=cores, progress=progress)
+            except InputError as error:
+                warnings.append(("Model", f"{term} could not be tested. {error}"))
+    formulas = {name: record["arguments"][name] for name in ("cell_effects", "bulk_effects")}
+    check = check_design(model or study, **formulas) if len(study.cell_types) > 1 else None
+    warnings += _design_warnings(check) + _fit_warnings(state)
+
+    # The user's own style could leave white text on this white page.
+    with plt.style.context("default"), plt.ioff():
+        content = _figures_and_results(idata, study, design, tables, enrichment, fdr)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bayes_cts.report", ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    shown = ["status", *state.statistics.index, "message"]
+    page = environment.get_template("page.html").render(
+        name=record["class"],
+        fitted=len(genes_of(idata)),
+        study=study,
+        fdr=fdr,
+        warnings=list(dict.fromkeys(warnings)),
+        inputs=_inputs(idata, study, model, formulas),
+        priors=Table.of(_priors(record, model)),
+        design=check and Table.of(check.types),
+        method=state.method,
+        statistics=Table.of(state.statistics),
+        worst=Table.of(state.worst[shown].head(_WORST_GENES)),
+        troubled=len(state.worst),
+        has_effects=bool(design.terms),
+        versions=record_of(idata, "versions"),
+        **content,
+    )
+    with replacing(path) as partial:
+        partial.write_text(page, encoding="utf-8")
+    return path
+
+
+def _writable(given: str | PathLike[str], overwrite: bool) -> Path:
+    path = Path(given).expanduser()
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report is one HTML file, so give a name such as report.html, not {path}.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists already. Choose another path, or pass overwrite=True.")
+    if not path.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent}. Create it first.")
+    return path
+
+
+def _check_tables(idata: xr.DataTree, tables: Any, enrichment: Any) -> None:
+    if tables is not None and not isinstance(tables, Mapping):
+        raise InputError('tables maps each term to its table, as in {"condition": table}.')
+    for term, table in (tables or {}).items():
+        require_columns(table, ["gene", "log2_fc", "p_value", "q_value"], "differential")
+        for column, known in {
+            "gene": genes_of(idata),
+            "cell_type": idata["study"]["cell_type"].values,
+        }.items():
+            if len(foreign := table.loc[~table[column].isin(known), column].unique()):
+                raise InputError(
+                    f"The table of {term!r} is from another run: this result has no {examples(foreign)}."
+                )
+    if enrichment is not None:
+        require_columns(
+            enrichment, ["gene_set", "size", "p_value", "q_value", "median_log2_fc"], "enrichment"
+        )
+
+
+def _figures_and_results(
+    idata: xr.DataTree,
+    study: Study,
+    design: Design,
+    tables: Mapping[str, pd.DataFrame],
+    enrichment: pd.DataFrame | None,
+    fdr: float,
+) -> dict[str, Any]:
+    colors, tests = plots.type_colors(study.cell_types), []
+    for term, table in tables.items():
+        try:
+            by = tested_column(design, study.samples, term)
+        except InputError:  # the key is a title of the user's own
+            by = None
+        tests += [
+            results.gene_section(idata, rows, by, fdr, colors) | {"term": term}
+            for _, rows in table.groupby("contrast", sort=False)
+        ]
+    by = tested_column(design, study.samples)
+    by_contrast = () if enrichment is None else enrichment.groupby("contrast", sort=False)
+    return {
+        "fractions": Picture.of(plots.fractions(study, by), "Each sample's share of each cell type"),
+        "convergence": Picture.of(plots.convergence(idata), "Convergence over all genes"),
+        "tests": tests,
+        "specific": [] if tests else results.gene_pictures(idata, _most_specific(idata), by),
+        "gene_sets": [results.set_section(rows, fdr) for _, rows in by_contrast],
+    }
+
+
+def _most_specific(idata: xr.DataTree) -> pd.Series:
+    """Converged genes, by how far their highest type stands above the next, in posterior sd."""
+    posterior = idata["posterior"].to_dataset()
+    levels = posterior.get("alpha", posterior.get("gamma"))
+    if levels is None or levels.dims[3:] != ("cell_type",) or levels.sizes["cell_type"] < 2:
+        return pd.Series([], dtype="str")
+    means = levels.mean(("chain", "draw"), skipna=False).to_pandas()
+    spread = levels.std(("chain", "draw"), skipna=False).to_pandas().max(axis=1)
+    means = means[idata["diagnostics/converged"].to_series()]
+    ordered = np.sort(means.to_numpy(), axis=1)
+    lead = (ordered[:, -1] - ordered[:, -2]) / spread[means.index]
+    return lead.sort_values(ascending=False).index.to_series()
+
+
+def _design_warnings(check: DesignCheck | None) -> list[tuple[str, str]]:
+    findings = check.findings() if check else {}
+    return [("Design", f"{label}: {text}") for label, text in findings.items() if label != "Result"]
+
+
+def _fit_warnings(state: Overview) -> list[tuple[str, str]]:
+    return [
+        ("Fit", f"{count:,} {'gene' if count == 1 else 'genes'} ({names}). {advice}")
+        for advice, count, names in state.advice.itertuples(index=False)
+    ]
+
+
+def _inputs(
+    idata: xr.DataTree, study: Study, model: Model | None, formulas: dict[str, Any]
+) -> dict[str, str]:
+    rows = {"Cell types": ", ".join(study.cell_types)} | {
+        name: text or "none" for name, text in formulas.items()
+    }
+    settings = record_of(idata, "settings")
+    run = f"Laplace approximation, seed {settings['seed']}"
+    if settings["method"] == "nuts":
+        run = "NUTS, " + ", ".join(f"{name} {value}" for name, value in settings.items() if name != "method")
+    given = {"Values": f"{study.scale}; expression is in {study.unit}", "Inference": run}
+    options = {
+        name: as_text(value)
+        for name, value in record_of(idata, "model")["arguments"].items()
+        if name not in (*formulas, "subject", "baseline", "factors")
+    }
+    if options:
+        given["Options"] = ", ".join(f"{name}: {value}" for name, value in options.items())
+    return (model.overview() if model else rows) | given
+
+
+def _priors(record: Mapping[str, Any], model: Model | None) -> pd.DataFrame:
+    """The values are the stored ones, which hold even if a default has changed since."""
+    table = pd.Series(record["resolved_priors"], dtype=object).to_frame("value").rename_axis("prior")
+    return table if model is None else table.join(model.prior_table().drop(columns="value"))
