@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from bayes_cts.analysis.long_table import long_table
 from bayes_cts.data.display import announce
 from bayes_cts.data.labels import as_labels, match_genes, require_unique
 from bayes_cts.errors import InputError, examples, import_extra, require_choice
@@ -16,6 +17,7 @@ from bayes_cts.errors import InputError, examples, import_extra, require_choice
 type GeneSets = str | os.PathLike[str] | Mapping[str, Iterable[str]]
 
 _KEYS = ["cell_type", "contrast"]
+_MIN_SIZE, _MAX_SIZE = 10, 1000
 
 
 def read_gene_sets(source: GeneSets) -> dict[str, list[str]]:
@@ -54,8 +56,8 @@ def enrichment(
     gene_sets: GeneSets,
     *,
     rank_by: str = "p_value",
-    min_size: int = 10,
-    max_size: int = 1000,
+    min_size: int = _MIN_SIZE,
+    max_size: int = _MAX_SIZE,
     seed: int = 0,
     cores: int = 1,
 ) -> pd.DataFrame:
@@ -113,8 +115,8 @@ def over_representation(
     *,
     fdr: float = 0.1,
     direction: str = "both",
-    min_size: int = 10,
-    max_size: int = 1000,
+    min_size: int = _MIN_SIZE,
+    max_size: int = _MAX_SIZE,
 ) -> pd.DataFrame:
     """Test whether each set holds more of a cell type's discoveries than the tested genes do overall.
 
@@ -152,6 +154,14 @@ def over_representation(
         }
         tables.append(_result(keys, members, columns, rows, hits, "genes"))
     return pd.concat(tables, ignore_index=True)
+
+
+def require_testable(
+    genes: Iterable[str], gene_sets: GeneSets, min_size: int = _MIN_SIZE, max_size: int = _MAX_SIZE
+) -> None:
+    """Raise, before a fit, what the tests would raise after it about these genes and sets."""
+    table = long_table(genes, ["any"], ["any"], log2_fc=0.0, p_value=1.0)
+    list(_tested(table, gene_sets, "p_value", min_size, max_size))
 
 
 def _tested(

@@ -1,0 +1,75 @@
+"""The tests of a fit: which terms, checked before any sampling, and their tables."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import bayes_cts as cts
+from bayes_cts.cli.options import ComparisonOptions, GeneSetOptions, given, named_values
+from bayes_cts.errors import InputError, import_extra
+
+
+def planned_tests(model: Any, options: ComparisonOptions) -> dict[str, dict[str, Any]]:
+    """The arguments of `differential` for each term. A contrast goes to the terms that have its levels."""
+    design = model.cell_design
+    if not design.terms:
+        if options != ComparisonOptions():
+            raise InputError('There is no term to test. Fit with --cell-effects, as in "~ condition".')
+        return {}
+    at = named_values(options.at, "--at")
+    fixed = {design.find_term(name) for name in at}
+    terms = [design.find_term(term) for term in options.term]
+    terms = (
+        terms or [term for term, names in design.terms.items() if not fixed & set(names)] or [*design.terms]
+    )
+    levels = {term: set(design.factors[design.terms[term][0]].levels or ()) for term in terms}
+    compared = [term for term in terms if set(options.contrast or ()) <= levels[term]] or terms[:1]
+    tests = {}
+    for term in terms:
+        contrast = options.contrast if term in compared else None
+        try:
+            design.contrasts(term, contrast, at)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"--at needs a number for a numeric variable: {error}.") from error
+        tests[term] = given(
+            contrast=contrast, at=at or None, min_log2_fc=options.min_log2_fc, pooled=options.pooled
+        )
+    return tests
+
+
+def checked_gene_sets(options: GeneSetOptions, genes: Iterable[str]) -> dict[str, list[str]] | None:
+    """The sets, once it is sure that they can be tested on these genes."""
+    from bayes_cts.analysis.enrichment import require_testable
+
+    if options.gene_sets is None:
+        if options != GeneSetOptions():
+            raise InputError("--rank-by, --min-size and --max-size need --gene-sets.")
+        return None
+    import_extra("gseapy", "genesets")
+    sets = cts.read_gene_sets(options.gene_sets)
+    require_testable(genes, sets, **given(min_size=options.min_size, max_size=options.max_size))
+    return sets
+
+
+def enriched(table: Any, sets: Any, options: GeneSetOptions, seed: int | None, cores: int | None) -> Any:
+    sizes = given(min_size=options.min_size, max_size=options.max_size)
+    return cts.enrichment(table, sets, **sizes, **given(rank_by=options.rank_by, seed=seed, cores=cores))
+
+
+def read_long_table(path: Any, what: str) -> Any:
+    """A table that a command wrote, with its first column as a column again."""
+    table = cts.read_table(path, what)
+    table = table.reset_index(drop=table.index.name is None)
+    labels = [name for name in ("gene", "cell_type", "contrast", "gene_set") if name in table]
+    return table.astype(dict.fromkeys(labels, "str"))
+
+
+def discoveries(table: Any, fdr: float = 0.1) -> str:
+    """How many genes change in each type, a line for each contrast."""
+    lines = []
+    for contrast, rows in table.groupby("contrast", sort=False):
+        counts = (rows["q_value"] <= fdr).groupby(rows["cell_type"], sort=False).sum()
+        found = ", ".join(f"{name} {count:,}" for name, count in counts.items())
+        lines.append(f"Genes with q <= {fdr:g}, {contrast}: {found}")
+    return "\n".join(lines)

@@ -1,0 +1,243 @@
+"""The commands that sample: from files to a folder of results."""
+
+# ruff: noqa: B008  (the groups of options are frozen, so they are safe as defaults)
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import bayes_cts as cts
+from bayes_cts.cli import comparisons, inputs, output
+from bayes_cts.cli.messages import notes_so_far, say
+from bayes_cts.cli.options import (
+    BulkOptions,
+    ComparisonOptions,
+    Cores,
+    FilterOptions,
+    FractionOptions,
+    GeneOptions,
+    GeneSetOptions,
+    ModelOptions,
+    Overwrite,
+    ReferenceOptions,
+    SamplingOptions,
+    given,
+)
+from bayes_cts.cli.output import REPORT, STORE, RunFolder
+from bayes_cts.errors import InputError, import_extra
+
+DEMO_GENES = 200
+
+
+def demo(*, out: Path | None = None, cores: Cores = None, overwrite: Overwrite = False) -> None:
+    """Run bMIND with NUTS on the bundled COVID-19 example.
+
+    Args:
+        out: The folder for the results. By default bayes_cts_demo, or the next free name.
+    """
+    from bayes_cts.data.display import announce
+
+    if out is None:
+        folders = (RunFolder(Path("bayes_cts_demo" + f"_{n}" * (n > 1))) for n in count(1))
+        out = next(
+            f.path for f in folders if not f.path.exists() or (f.record and (overwrite or not f.finished))
+        )
+    run = _Run(
+        RunFolder(out), overwrite, cores, SamplingOptions(seed=0), ComparisonOptions(), GeneSetOptions()
+    )
+    run.require_usable()
+    say("The example: blood cells of healthy donors and of patients with severe COVID-19.")
+    announce(["The example's bulk is summed from single cells; it is not a measured bulk."])
+    study = cts.datasets.covid_study()
+    genes = study.bulk.mean(axis=1).nlargest(DEMO_GENES).index
+    say(f"Fitting its {len(genes)} most expressed genes.")
+    run.fit(cts.BMIND(study, cts.datasets.covid_reference(), cell_effects="~ condition"), genes, None)
+
+
+def fit(
+    *,
+    out: Path,
+    bulk: BulkOptions,
+    reference: ReferenceOptions = ReferenceOptions(),
+    fractions: FractionOptions = FractionOptions(),
+    genes: GeneOptions = GeneOptions(),
+    gene_filter: FilterOptions = FilterOptions(),
+    model: ModelOptions = ModelOptions(),
+    sampling: SamplingOptions = SamplingOptions(),
+    comparison: ComparisonOptions = ComparisonOptions(),
+    sets: GeneSetOptions = GeneSetOptions(),
+    cores: Cores = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fit your files, and write the result, its tables and a report.
+
+    Genes are saved as they finish, so the same command resumes a run that was stopped.
+
+    Args:
+        out: The folder for the results.
+    """
+    from bayes_cts.data.display import announce
+
+    run = _Run(RunFolder(out), overwrite, cores, sampling, comparison, sets)
+    run.require_usable()
+    study, cells, estimate = inputs.load_study(bulk, reference, fractions, depth=model.depth, cores=cores)
+    chosen = inputs.chosen_genes(genes, study.genes)
+    limits = given(min_value=gene_filter.min_value, min_share=gene_filter.min_share)
+    if gene_filter.filter_genes or limits:
+        whole, study = study, study.filter_genes(**limits)
+        announce(study.notes)
+        if chosen:
+            chosen = _after_filter(chosen, whole.genes.difference(study.genes))
+    run.fit(inputs.build_model(study, cells, model), chosen, estimate)
+
+
+def _after_filter(chosen: list[str], removed: Any) -> list[str]:
+    from bayes_cts.data.display import announce
+    from bayes_cts.errors import examples
+
+    lost = [gene for gene in chosen if gene in removed]
+    if len(lost) == len(chosen):
+        raise InputError("The gene filter removes every listed gene. Lower it, or leave it out.")
+    if lost:
+        announce([f"The gene filter removed {len(lost)} of the listed genes: {examples(lost)}."])
+    return [gene for gene in chosen if gene not in removed]
+
+
+@dataclass(frozen=True)
+class _Run:
+    folder: RunFolder
+    overwrite: bool
+    cores: int | None
+    sampling: SamplingOptions
+    comparison: ComparisonOptions
+    sets: GeneSetOptions
+
+    @property
+    def analysis(self) -> dict[str, Any]:
+        source = self.sets.gene_sets
+        return asdict(self.comparison) | asdict(self.sets) | {"gene_sets": source and source.name}
+
+    def require_usable(self) -> None:
+        self.folder.require_usable(self.analysis, self.overwrite)
+
+    def fit(self, model: Any, genes: Any, estimate: Any) -> None:
+        folder, genes = self.folder, model.select_genes(genes)
+        tests = comparisons.planned_tests(model, self.comparison)
+        if self.sets.gene_sets and not tests:
+            raise InputError('--gene-sets needs a term to test. Add --cell-effects, as in "~ condition".')
+        sets = comparisons.checked_gene_sets(self.sets, genes)
+        settings = given(**asdict(self.sampling) | {"scheduler": None})
+        _require_valid(model, settings)
+        with _connect(self.sampling.scheduler) as client:
+            say("Preparing the model. Its first use on a machine compiles it, which takes up to a minute.")
+            say("\n".join(f"  {name}: {text}" for name, text in model.overview().items()))
+            with folder.claimed(self.analysis, self.overwrite):
+                resumed = folder.store.exists()
+                if resumed:
+                    say(f"Found a run in {folder.path}. Its finished genes and files are kept.")
+                try:
+                    idata = model.fit(genes, store=folder.store, cores=self.cores, client=client, **settings)
+                except InputError as error:
+                    raise InputError(f"{error}{' --overwrite discards that run.' * resumed}") from error
+                self._write(idata, tests, sets, estimate)
+        statuses = cts.diagnose(idata)["status"].value_counts()
+        print("Genes: " + ", ".join(f"{number:,} {status}" for status, number in statuses.items()))
+        print(f"The results are in {folder.path.resolve()}")
+        for name in [
+            REPORT,
+            *(name for name in folder.files if name != REPORT and "expression_" not in name),
+        ]:
+            print(f"  {name}")
+        if "expression" in idata.children:
+            print(f"  expression_mean_*.csv, expression_sd_*.csv, in {cts.expression(idata).attrs['unit']}")
+        print(f"  {STORE}, the InferenceData, which cts.load opens")
+
+    def _write(self, idata: Any, tests: dict[str, Any], sets: Any, estimate: Any) -> None:
+        from bayes_cts.data.display import announce
+
+        folder = self.folder
+        if folder.lacks("diagnostics.csv"):
+            cts.write_table(cts.diagnose(idata), folder.path / "diagnostics.csv")
+        if isinstance(estimate, cts.FractionEstimate) and (
+            folder.lacks("fractions") or not (folder.path / "fractions" / "fractions.csv").exists()
+        ):
+            inputs.save_estimate(estimate, folder.path / "fractions")
+        if "expression" in idata.children:
+            types = output.file_names(idata["expression"]["cell_type"].to_numpy())
+            names = {
+                (s, kind): f"expression_{s}_{name}.csv"
+                for s in ("mean", "sd")
+                for kind, name in types.items()
+            }
+            if paths := {key: folder.path / name for key, name in names.items() if folder.lacks(name)}:
+                output.write_expression(idata, paths)
+
+        stems = output.file_names(tests)
+        for term, stem in stems.items():
+            path = folder.path / f"differential_{stem}.csv"
+            if folder.lacks(path.name):
+                table = cts.differential(idata, term, cores=self.cores, **tests[term])
+                cts.write_table(table, path)
+            else:
+                table = comparisons.read_long_table(path, path.name)
+            print(comparisons.discoveries(table))
+            if estimate is not None:
+                announce(cts.check_markers(estimate.markers, table))
+            if sets and folder.lacks(name := f"enrichment_{stem}.csv"):
+                say(f"Testing {len(sets):,} gene sets.")
+                found = comparisons.enriched(table, sets, self.sets, self.sampling.seed, self.cores)
+                cts.write_table(found, folder.path / name)
+        folder.remember(terms=stems, notes=notes_so_far())
+        if folder.lacks(REPORT):
+            say("Writing the report.")
+            write_run_report(idata, folder, folder.path / REPORT, self.cores)
+
+
+def write_run_report(
+    idata: Any, folder: RunFolder, path: Path, cores: int | None, overwrite: bool = False
+) -> None:
+    """The report, with whatever tables and notes the run's folder holds."""
+    import pandas as pd
+
+    def tables(kind: str) -> dict[str, Any]:
+        paths = {
+            term: folder.path / f"{kind}_{stem}.csv" for term, stem in folder.record.get("terms", {}).items()
+        }
+        return {term: comparisons.read_long_table(p, p.name) for term, p in paths.items() if p.exists()}
+
+    own, sets = cts.study_of(idata).notes, tables("enrichment")
+    if len(sets) > 1:  # two terms can have contrasts of the same name
+        sets = {term: table.assign(contrast=f"{term}: " + table["contrast"]) for term, table in sets.items()}
+    cts.write_report(
+        idata,
+        path,
+        tables=tables("differential") or None,
+        enrichment=pd.concat(sets.values(), ignore_index=True) if sets else None,
+        notes=[note for note in folder.record.get("notes", ()) if note not in own],
+        overwrite=overwrite,
+        cores=cores,
+    )
+
+
+def _require_valid(model: Any, settings: dict[str, Any]) -> None:
+    """`fit` checks these too, but only after --overwrite has discarded the earlier run."""
+    from dataclasses import fields
+    from inspect import signature
+
+    from bayes_cts.inference.gene import Settings
+
+    defaults = {name: value.default for name, value in signature(model.fit).parameters.items()} | {"seed": 0}
+    values: dict[str, Any] = defaults | settings
+    Settings(**{field.name: values[field.name] for field in fields(Settings)})
+
+
+def _connect(address: str | None) -> AbstractContextManager[Any]:
+    if address is None:
+        return nullcontext()
+    distributed = import_extra("distributed", "cluster")
+    try:
+        return distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot reach a Dask scheduler at {address}: {error}") from error

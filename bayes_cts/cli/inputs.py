@@ -1,0 +1,238 @@
+"""From the options to a reference, fractions, a study and a model."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import bayes_cts as cts
+from bayes_cts.cli.messages import say
+from bayes_cts.cli.options import (
+    BulkOptions,
+    CellOptions,
+    EstimateOptions,
+    FractionOptions,
+    GeneOptions,
+    ModelOptions,
+    ReferenceOptions,
+    given,
+    named_values,
+    number_or_text,
+    per_type,
+)
+from bayes_cts.errors import InputError, examples, require_choice
+
+MODELS = {"countmind": "CountMIND", "bmind": "BMIND", "carseq": "CARseq"}
+
+
+@dataclass(frozen=True)
+class SavedEstimate:
+    """What a fit needs from the folder that the `fractions` command wrote."""
+
+    fractions: Path
+    error: Path
+    markers: Any
+    notes: list[str]
+
+
+def read_cells(path: Path, options: CellOptions) -> Any:
+    return cts.Reference.from_cells(
+        path,
+        cell_type=options.cell_type,
+        donor=options.donor,
+        condition=options.reference_condition,
+        layer=options.reference_layer,
+    )
+
+
+def merged(source: Any, options: CellOptions) -> Any:
+    """A study or a reference with the merges that it does not have yet."""
+    types, mapping = set(source.cell_types), {}
+    for name, listed in named_values(options.merge, "--merge").items():
+        members = [member.strip() for member in listed.split(",")]
+        if name not in types or types & (set(members) - {name}):
+            mapping[name] = members
+    return source.merge_types(mapping) if mapping else source
+
+
+def load_reference(options: ReferenceOptions) -> Any:
+    path = options.reference
+    suffix = None if path is None else path.suffix.lower()
+    if options.reference_covariance and suffix in (None, ".h5ad", ".nc"):
+        raise InputError("--reference-covariance goes with a --reference that is a table of log2(CPM + 1).")
+    if path is None:
+        return None
+    if suffix == ".h5ad":
+        return merged(read_cells(path, options), options)
+    if suffix == ".nc":
+        return merged(cts.Reference.load(path), options)
+    return merged(cts.Reference(path, options.reference_covariance), options)
+
+
+def listed_genes(path: Path, known: Any) -> list[str]:
+    from bayes_cts.data.display import announce
+    from bayes_cts.data.gene_list import read_gene_list
+
+    notes: list[str] = []
+    genes = read_gene_list(path, known, notes=notes)
+    announce(notes)
+    return genes
+
+
+def chosen_genes(options: GeneOptions, known: Any) -> list[str] | None:
+    listed = listed_genes(options.gene_list, known) if options.gene_list else []
+    return list(dict.fromkeys([*options.genes, *listed])) or None
+
+
+def estimate_fractions(bulk: BulkOptions, reference: Any, options: EstimateOptions, cores: int | None) -> Any:
+    from bayes_cts.data.bulk import bulk_annotations, read_bulk
+    from bayes_cts.data.display import announce
+    from bayes_cts.data.samples import align_samples
+
+    if reference is None and options.signature is None:
+        raise InputError("To estimate fractions, give --reference or --signature. Or give --fractions.")
+    notes: list[str] = []
+    reading = given(layer=bulk.layer, duplicate_genes=bulk.duplicate_genes)
+    values = read_bulk(bulk.bulk, scale=bulk.scale, notes=notes, **reading)
+    announce(notes)
+
+    def column(name: str | None, option: str) -> Any:
+        if name is None:
+            return None
+        if (source := bulk.samples or bulk_annotations(bulk.bulk)) is None:
+            raise InputError(f"{option} names a column of the sample table. Give --samples.")
+        samples = align_samples(source, values.columns, [])
+        require_choice(option, name, samples.columns)
+        return samples[name].dropna()
+
+    markers: Any = options.markers
+    if markers is not None:
+        markers = int(markers) if markers.isdigit() else listed_genes(Path(markers), values.index)
+    settings = given(
+        method=options.fraction_method,
+        markers=markers,
+        exclude=options.exclude_markers and listed_genes(options.exclude_markers, values.index),
+        cell_sizes=per_type(options.cell_sizes, "--cell-sizes"),
+        conditions=column(options.fractions_by, "--fractions-by"),
+        paired=column(options.paired, "--paired"),
+        cores=cores,
+    )
+    say(f"Estimating fractions from the {'signature' if options.signature else 'reference'}.")
+    return cts.estimate_fractions(values, options.signature or reference, scale=bulk.scale, **settings)
+
+
+def save_estimate(estimate: Any, folder: Path) -> None:
+    from bayes_cts.data.writing import replacing
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / "notes.txt") as partial:
+        partial.write_text("".join(f"{note}\n" for note in estimate.notes), encoding="utf-8")
+    cts.write_table(estimate.markers.to_frame(), folder / "markers.csv")
+    for name in ("quality", "error", "cell_fractions", "fractions"):
+        if (table := getattr(estimate, name)) is None:
+            (folder / f"{name}.csv").unlink(missing_ok=True)  # an earlier estimate's
+        else:
+            cts.write_table(table.rename_axis("sample"), folder / f"{name}.csv")
+
+
+def _load_estimate(folder: Path) -> SavedEstimate:
+    if not (folder / "notes.txt").is_file():
+        raise InputError(f"{folder} is not a folder that `bayes-cts fractions` wrote. Give a table's path.")
+    markers = cts.read_table(folder / "markers.csv", "the markers").iloc[:, 0]
+    notes = (folder / "notes.txt").read_text(encoding="utf-8").splitlines()
+    return SavedEstimate(folder / "fractions.csv", folder / "error.csv", markers, notes)
+
+
+def load_study(
+    bulk: BulkOptions,
+    cells: ReferenceOptions,
+    options: FractionOptions,
+    *,
+    depth: str | None = None,
+    cores: int | None = None,
+) -> tuple[Any, Any, Any]:
+    """The study, the reference if there is one, and the estimate if the fractions are one."""
+    from bayes_cts.data.display import announce
+
+    reference, estimate, sizes = load_reference(cells), None, None
+    if options.fractions is None:
+        estimate = estimate_fractions(bulk, reference, options, cores)
+    else:
+        saved = options.fractions.is_dir()
+        for name in (field.name for field in fields(EstimateOptions)):
+            if getattr(options, name) and (saved or name != "cell_sizes"):
+                raise InputError(
+                    f"--{name.replace('_', '-')} is for estimating fractions, but --fractions gives them. "
+                    "Leave one of the two out."
+                )
+        estimate = _load_estimate(options.fractions) if saved else None
+        sizes = per_type(options.cell_sizes, "--cell-sizes")
+    settings = given(
+        depth=depth,
+        cell_sizes=sizes,
+        fraction_error=per_type(options.fraction_error, "--fraction-error"),
+        layer=bulk.layer,
+        duplicate_genes=bulk.duplicate_genes,
+    )
+    shares: Any = estimate or options.fractions
+    study = cts.Study(bulk.bulk, shares, bulk.samples, scale=bulk.scale, **settings)
+    study = merged(study, cells)
+    announce(study.notes)
+    return study, reference, estimate
+
+
+def build_model(study: Any, reference: Any, options: ModelOptions) -> Any:
+    choice = options.model or ("countmind" if study.scale == "counts" else "bmind")
+    name = MODELS[choice]
+    if options.model is None:
+        say(f"Using {name}, the default for --scale {study.scale}. --model chooses another.")
+    arguments = given(
+        cell_effects=options.cell_effects,
+        bulk_effects=options.bulk_effects,
+        subject=options.subject,
+        baseline=named_values(options.baseline, "--baseline"),
+        factors=options.factors and number_or_text(options.factors),
+        priors=_priors(options.priors),
+    )
+    for option, owner, argument in [
+        ("--equation", "bmind", given(equation=options.equation)),
+        ("--fit-depth", "carseq", {"depth": "fitted"} if options.fit_depth else {}),
+        ("--denoise", "countmind", {"denoise": True} if options.denoise else {}),
+    ]:
+        if argument and owner != choice:
+            raise InputError(f"{option} belongs to {MODELS[owner]}, not {name}. Add --model {owner}.")
+        arguments |= argument
+    model = getattr(cts, name)(study, reference, **arguments)
+    return model if options.surrogates is None else _with_surrogates(model, options)
+
+
+def _priors(items: tuple[str, ...]) -> dict[str, Any]:
+    named = named_values((item if "=" in item else f"preset={item}" for item in items), "--priors")
+    return {
+        name: [number_or_text(part) for part in text.split(",")] if "," in text else number_or_text(text)
+        for name, text in named.items()
+    }
+
+
+def _with_surrogates(model: Any, options: ModelOptions) -> Any:
+    count = number_or_text(options.surrogates or "")
+    if count != "auto" and not isinstance(count, int):
+        raise InputError(f"--surrogates takes a whole number or auto, not {options.surrogates!r}.")
+    table = cts.surrogate_variables(
+        model.study,
+        protect=options.cell_effects,
+        covariates=options.bulk_effects,
+        n=None if count == "auto" else count,
+    )
+    say(f"Surrogate variables: {', '.join(table) or 'none'}.")
+    if table.empty:
+        return model
+    formula = " + ".join([options.bulk_effects or "~ 1", *table])
+    return model.replace(study=with_columns(model.study, table), bulk_effects=formula)
+
+
+def with_columns(study: Any, table: Any) -> Any:
+    if len(taken := table.columns.intersection(study.samples.columns)):
+        raise InputError(
+            f"The sample table already has the columns {examples(taken)}. Rename or remove them."
+        )
+    return study if table.empty else study.assign(table)

@@ -1,0 +1,74 @@
+"""What the commands say. Progress and notes go to stderr; stdout has only results and their paths."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Generator
+from contextlib import contextmanager
+from typing import Any
+
+_LOGGER = logging.getLogger("bayes_cts")
+
+# The library's messages name its Python arguments.
+_OPTION_FOR = {
+    "merge_types": "--merge NEW=OLD,OLD",
+    "filter_genes": "--filter-genes",
+    "duplicate_genes": "--duplicate-genes",
+    "cell_effects": "--cell-effects",
+    "bulk_effects": "--bulk-effects",
+    "cell_sizes": "--cell-sizes",
+    "fraction_error": "--fraction-error",
+    "exclude=": "--exclude-markers",
+    "equation=": "--equation",
+    "overwrite=": "--overwrite",
+    "scale=": "--scale",
+    "layer=": "--layer or --reference-layer",
+    "min_size": "--min-size",
+    "cts.diagnose": "diagnostics.csv",
+}
+
+
+def say(text: object) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def with_options(message: str) -> str:
+    options = [option for name, option in _OPTION_FOR.items() if name in message]
+    return f"{message} (On the command line: {'; '.join(options)}.)" if options else message
+
+
+class _NotePrinter(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (note := record.getMessage()) not in self.shown:
+            self.shown.append(note)
+            say(f"Note: {with_options(note)}")
+
+
+_PRINTER = _NotePrinter()
+
+
+def notes_so_far() -> list[str]:
+    return list(_PRINTER.shown)
+
+
+@contextmanager
+def showing_notes() -> Generator[None]:
+    """Print each of the library's notes and warnings once, as a plain sentence."""
+
+    def show(message: Warning | str, *_where: Any, **_more: Any) -> None:
+        say(f"Warning: {with_options(str(message))}")
+
+    _PRINTER.shown.clear()
+    _LOGGER.addHandler(_PRINTER)
+    propagated, _LOGGER.propagate = _LOGGER.propagate, False
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show  # ty: ignore[invalid-assignment]
+            yield
+    finally:
+        _LOGGER.removeHandler(_PRINTER)
+        _LOGGER.propagate = propagated
