@@ -103,7 +103,7 @@ def prior_sweep(sweep: PriorSweep, quantity: str | None = None, *, colors: Color
     rows = rows[rows["setting"] != AS_GIVEN].merge(given, on=keys)
     colors, types = type_colors(rows["cell_type"], colors), rows["cell_type"].unique()
     settings: dict[object, pd.DataFrame] = dict(list(rows.groupby("setting", sort=False)))
-    figure, axes = panels(list(settings), sharex=True)
+    figure, axes = panels(list(settings), sharex=True, sharey=True)
     for ax, own in zip(axes, settings.values()):
         moved = own["shift"].abs() > 1
         for filled, name in product((False, True), types):

@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 from bayes_cts.analysis.restore import study_of
 from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError
-from bayes_cts.plots.groups import Lanes, split_samples
+from bayes_cts.plots.groups import Lanes, design_of, split_samples
 from bayes_cts.plots.style import Colors, plain, side_legend, single_panel, type_colors
 
 
@@ -61,7 +61,9 @@ def stacked_fractions(
 
 
 def _grouped_shares(source: Any, by: str | None) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    source = study_of(source) if isinstance(source, xr.DataTree) else source
+    if isinstance(source, xr.DataTree):
+        study = study_of(source)
+        return study.fractions, split_samples(study.samples, by, design_of(source, study.samples))
     if isinstance(source, Study):
         return source.fractions, split_samples(source.samples, by)
     if not isinstance(getattr(source, "fractions", None), pd.DataFrame):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 
 from bayes_cts.analysis.evaluation import require_count, require_probability
 from bayes_cts.errors import InputError, examples, require_choice
@@ -86,7 +87,7 @@ def p_values(table: pd.DataFrame, contrast: str | None = None, *, colors: Colors
     figure, axes = panels(list(by_type), height=1.7, sharex=True, sharey=True)
     for ax, (name, own) in zip(axes, by_type.items()):
         values = own["p_value"].dropna()
-        ax.hist(values, 20, (0, 1), color=colors[name], edgecolor="white", linewidth=0.4)
+        ax.hist(values, 20, range=(0, 1), color=colors[name], edgecolor="white", linewidth=0.4)
         ax.axhline(len(values) / 20, color=DARK, linestyle="--", linewidth=0.8)
         ax.set(xlim=(0, 1), xticks=[0, 0.5, 1])
     label_panels(figure, f"p-value, {plain(contrast, 60)}", "Genes")
@@ -193,6 +194,7 @@ def _name_points(ax: Axes, points: pd.DataFrame, reach: float, top: float) -> No
         x, y = point["log2_fc"], point["height"]
         ceiling = min(y + 0.04 * top, ceiling - 0.075 * top) if ceiling > 0.12 * top else y + 0.04 * top
         rightward = x < -0.3 * reach or 0 <= x < 0.3 * reach
+        start = {"relpos": (0 if rightward else 1, 0.5)}
         ax.annotate(
             plain(point["gene"], 16, 1),
             (x, y),
@@ -200,5 +202,7 @@ def _name_points(ax: Axes, points: pd.DataFrame, reach: float, top: float) -> No
             ha="left" if rightward else "right",
             va="center",
             fontsize=SMALL - 1,
-            arrowprops={"arrowstyle": "-", "linewidth": 0.4, "color": DARK, "shrinkA": 0, "shrinkB": 2},
+            arrowprops={"arrowstyle": "-", "linewidth": 0.4, "color": DARK, "shrinkA": 0, "shrinkB": 2}
+            | start,
+            path_effects=[withStroke(linewidth=2, foreground="white")],
         ).set_in_layout(False)

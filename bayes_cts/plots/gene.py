@@ -73,7 +73,7 @@ def expression(
         if counts:  # natural logs of counts at the samples' geometric mean depth
             level = np.logaddexp(level + np.log(1e6 / study.library_size).mean(), 0) / np.log(2)
         lanes.intervals(lane, *np.quantile(level, [(1 - interval) / 2, 0.5, (1 + interval) / 2], axis=0))
-    lanes.ax.set_xlabel(f"{study.unit}, with {100 * interval:g}% interval")
+    lanes.ax.set_xlabel(f"{study.unit}; lines are {100 * interval:g}% intervals")
     _title(lanes.ax, idata, gene)
     return lanes.ax
 

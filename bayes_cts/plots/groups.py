@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from bayes_cts.data.design import Design, Factor
+from bayes_cts.data.design import CONTROL_NAMES, Design, Factor
 from bayes_cts.errors import InputError, require_choice
 from bayes_cts.inference.result import record_of
 from bayes_cts.plots.style import DARK, MOST_VECTOR_POINTS, dot, label_rows, side_legend, single_panel
@@ -25,7 +25,7 @@ def design_of(idata: xr.DataTree, samples: pd.DataFrame) -> Design:
 
 
 def split_samples(samples: pd.DataFrame, by: str | None, design: Design | None = None) -> dict[str, Any]:
-    """Each group's mask over the samples, the design's baseline first. A measurement is cut at its median."""
+    """Each group's mask over the samples, the baseline first. A measurement is cut at its median."""
     if by is None:
         return {"": np.ones(len(samples), bool)}
     require_choice("by", by, samples.columns)
@@ -34,8 +34,11 @@ def split_samples(samples: pd.DataFrame, by: str | None, design: Design | None =
         cut = min(values.median(), values[values < values.max()].max())
         masks = {f"≤ {cut:.3g}": values <= cut, f"> {cut:.3g}": values > cut}
     else:
-        masks = {str(level): values == level for level in pd.Categorical(values).categories}
-        factor = design and factor_of(design, by)
+        levels = list(pd.Categorical(values).categories)
+        if values.dtype != "category":
+            levels.sort(key=lambda level: str(level).lower() not in CONTROL_NAMES)
+        masks = {str(level): values == level for level in levels}
+        factor = None if design is None else factor_of(design, by)
         if factor and factor.levels:
             masks = {level: masks[level] for level in factor.levels}
     masks["(missing)"] = values.isna()
@@ -101,9 +104,9 @@ class Lanes:
                     values[row, mask],
                     y + jitter[mask],
                     linestyle="",
-                    markersize=3,
-                    markeredgewidth=0.6,
-                    alpha=0.5 if mask.sum() < 100 else 0.2,
+                    markersize=3.2,
+                    markeredgewidth=0.7,
+                    alpha=0.75 if mask.sum() < 40 else 0.4,
                     rasterized=values.size > MOST_VECTOR_POINTS,
                     **self._look(lane, color),
                 )

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from PIL import Image
 
 # A figure has this many dots for each CSS pixel, which keeps it sharp on a dense screen and in print.
 _DPI, _PIXELS_AN_INCH = 160, 100
@@ -43,15 +42,13 @@ class Picture:
     def of(cls, drawn: Axes | Figure, description: str) -> "Picture":
         """Closes the figure."""
         figure: Any = drawn.figure
-        full, small = io.BytesIO(), io.BytesIO()
+        png = io.BytesIO()
         try:
-            figure.savefig(full, format="png", dpi=_DPI, facecolor="white")
+            figure.savefig(png, format="png", dpi=_DPI, facecolor="white")
         finally:
             plt.close(figure)
-        # 256 colours are plenty for a plot, and take a third of the bytes.
-        Image.open(full).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(small, "png")
         width = round(_PIXELS_AN_INCH * figure.get_figwidth())
-        return cls(base64.b64encode(small.getvalue()).decode(), width, description)
+        return cls(base64.b64encode(png.getvalue()).decode(), width, description)
 
 
 def as_text(value: Any) -> str:
@@ -62,5 +59,5 @@ def as_text(value: Any) -> str:
     if pd.isna(value):
         return ""
     if isinstance(value, int | float | np.number):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3g}"
     return str(value)

@@ -159,7 +159,7 @@ def _figures_and_results(
     by = tested_column(design, study.samples)
     by_contrast = () if enrichment is None else enrichment.groupby("contrast", sort=False)
     return {
-        "fractions": Picture.of(plots.fractions(study, by), "Each sample's share of each cell type"),
+        "fractions": Picture.of(plots.fractions(idata, by), "Each sample's share of each cell type"),
         "convergence": Picture.of(plots.convergence(idata), "Convergence over all genes"),
         "tests": tests,
         "specific": [] if tests else results.gene_pictures(idata, _most_specific(idata), by),
