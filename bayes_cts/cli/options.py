@@ -221,4 +221,7 @@ def per_type(items: tuple[str, ...], option: str) -> Any:
         return None
     if len(items) == 1 and ("=" not in items[0] or Path(items[0]).exists()):
         return number_or_text(items[0])
-    return {name: number_or_text(value) for name, value in named_values(items, option).items()}
+    values = {name: number_or_text(value) for name, value in named_values(items, option).items()}
+    if words := [value for value in values.values() if isinstance(value, str)]:
+        raise InputError(f"{option} takes a number for each type, not {words[0]!r}.")
+    return values
