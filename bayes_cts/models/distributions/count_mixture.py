@@ -192,7 +192,7 @@ class _CountMixtureRV(FusedRV):
         fractions: Array, cell_design: Array, bulk_design: Array, log_depth: Array, outlier_rate: float,
         covariance: Array | None = None, subject: Array | None = None,
     ) -> Array:  # fmt: skip
-        levels, count = gamma[:, None] + effect.T @ cell_design, log_depth.size
+        levels, count = gamma[:, None] + effect.reshape(-1, gamma.size).T @ cell_design, log_depth.size
         if covariance is not None and subject is not None:
             levels = levels + subject_deviations(rng, covariance, count, subject if subject.size else None)
             levels -= covariance.diagonal()[:, None] / 2

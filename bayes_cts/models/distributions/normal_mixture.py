@@ -182,7 +182,7 @@ class _NormalMixtureRV(FusedRV):
     ) -> Array:  # fmt: skip
         levels = (
             alpha[:, None]
-            + effect.T @ cell_design
+            + effect.reshape(-1, alpha.size).T @ cell_design
             + subject_deviations(rng, covariance, fractions.shape[1], subject)
         )
         return rng.normal((fractions * levels).sum(0) + beta @ bulk_design, np.sqrt(noise))
