@@ -100,6 +100,12 @@ def test_posterior_is_narrower_than_the_prior_only_where_there_is_data():
     assert len(plots.prior_posterior(awkward_fit(), "g00", "Sigma").get_yticks()) == 4
 
 
+def test_a_model_without_effects_shows_its_means():
+    idata = fit(good_model().replace(cell_effects=None), ["g30"], method="laplace")
+    assert plots.prior_posterior(idata, "g30").get_xlabel() == "alpha (log2)"
+    assert intervals(plots.expression(idata, "g30")).shape == (1, 4, 3)
+
+
 def test_volcano_colours_exactly_the_discoveries_and_loses_no_gene():
     table = good_table().copy()
     table.loc[0, "p_value"], table.loc[4, "converged"] = 0.0, False

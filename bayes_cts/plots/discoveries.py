@@ -68,6 +68,7 @@ def volcano(
                 color=colors[name] if discovered else GREY,
                 markersize=(3.2 if discovered else 2.2) if converged else 4,
                 markeredgewidth=0 if converged else 0.8,
+                zorder=4 if discovered else 2,  # no name may hide a discovery
                 rasterized=len(own) > MOST_VECTOR_POINTS,
             )
         ax.set(xlim=(-reach, reach), ylim=(-0.02 * top, top))
@@ -193,12 +194,16 @@ def _name_points(ax: Axes, points: pd.DataFrame, reach: float, top: float) -> No
     for point in points.sort_values("height", ascending=False).to_dict("records"):
         x, y = point["log2_fc"], point["height"]
         ceiling = min(y + 0.04 * top, ceiling - 0.075 * top) if ceiling > 0.12 * top else y + 0.04 * top
-        rightward = x < -0.3 * reach or 0 <= x < 0.3 * reach
+        # A letter is about a thirteenth of half the panel. Outward is emptier, if the name fits there.
+        name = plain(point["gene"], 16, 1)
+        width = len(name) * reach / 13
+        rightward = (x >= 0) == (abs(x) + 0.12 * reach + width < reach)
+        anchor = min(x + 0.12 * reach, reach - width) if rightward else max(x - 0.12 * reach, width - reach)
         start = {"relpos": (0 if rightward else 1, 0.5)}
         ax.annotate(
-            plain(point["gene"], 16, 1),
+            name,
             (x, y),
-            (x + (0.12 if rightward else -0.12) * reach, ceiling),
+            (anchor, ceiling),
             ha="left" if rightward else "right",
             va="center",
             fontsize=SMALL - 1,
