@@ -245,7 +245,7 @@ def test_the_default_model_and_the_options_reach_the_library(tmp_path, capsys, s
     assert model.cell_design.columns == ["condition[healthy]"]
     assert model.bulk_design.columns == ["SV1", "SV2"]
     assert "T" in model.study.cell_types and "T" in model.reference.cell_types
-    assert (model.study.fraction_error["B"] == 0.2).all() and model.factor_count == 0
+    assert np.allclose(model.study.fraction_error["B"], 0.2) and model.factor_count == 0
     assert model.study.depth_was_chosen and len(model.genes) < len(STUDY.genes)
 
 
@@ -271,7 +271,12 @@ def test_estimated_fractions_bring_their_error_and_notes(tmp_path, capsys, quick
 
 def test_a_dask_cluster_gives_the_same_tables(finished, tmp_path, quick_report):
     distributed = pytest.importorskip("distributed")
-    options = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "processes": False,
+        "protocol": "tcp://",
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
         assert run(*FIT, "--scheduler", cluster.scheduler_address, "--out", tmp_path) == 0
         assert cluster.scheduler.n_tasks == 3
@@ -313,6 +318,14 @@ def test_enrich_repeats_the_runs_table(finished, gmt, tmp_path):
     assert "overlap" in pd.read_csv(tmp_path / "o.csv")
 
 
+def test_enrich_names_a_spoilt_number(finished, gmt, tmp_path, capsys):
+    table = pd.read_csv(finished / "differential_condition.csv").astype({"log2_fc": object})
+    table.loc[3, "log2_fc"] = "#DIV/0!"
+    table.to_csv(tmp_path / "t.csv", index=False)
+    assert run("enrich", tmp_path / "t.csv", "--gene-sets", gmt, "--out", tmp_path / "e.csv") == 1
+    assert "#DIV/0!" in capsys.readouterr().err
+
+
 def test_coexpression(finished, tmp_path):
     assert run("coexpression", finished, "--genes", *GENES, "--fdr", 0.9, "--out", tmp_path / "p.csv") == 0
     expected = cts.coexpressed_pairs(cts.coexpression(output.load_result(finished), GENES), 0.9)
@@ -327,7 +340,9 @@ def test_eqtl_and_export(finished, tmp_path):
         "##contig=<ID=1>",
         '##FORMAT=<ID=GT,Number=1,Type=String,Description="">',
     ]
-    lines += ["\t".join([*"#CHROM POS ID REF ALT QUAL FILTER INFO FORMAT".split(" ", 8), *STUDY.obs])]
+    lines += [
+        "\t".join([*["#CHROM", "POS", "ID", "REF", "ALT", "QUAL", "FILTER", "INFO", "FORMAT"], *STUDY.obs])
+    ]
     lines += ["\t".join(["1", "500", "rs1", "A", "G", ".", ".", ".", "GT", *calls])]
     (tmp_path / "g.vcf").write_text("\n".join(lines) + "\n")
     places = pd.DataFrame({"gene": GENES, "chromosome": "1", "start": 1000, "end": 2000})

@@ -61,7 +61,11 @@ def enriched(table: Any, sets: Any, options: GeneSetOptions, seed: int | None, c
 
 def read_long_table(path: Any, what: str) -> Any:
     """A table that a command wrote, with its first column as a column again."""
+    from bayes_cts.data.tables import read_numbers
+
     table = cts.read_table(path, what)
+    if numeric := [name for name in ("log2_fc", "sd", "p_value", "q_value") if name in table]:
+        table[numeric] = read_numbers(table[numeric], what).to_numpy()
     table = table.reset_index(drop=table.index.name is None)
     labels = [name for name in ("gene", "cell_type", "contrast", "gene_set") if name in table]
     return table.astype(dict.fromkeys(labels, "str"))
