@@ -11,16 +11,15 @@ from functools import cache
 from itertools import combinations
 
 import numpy as np
-from scipy.interpolate import CubicSpline
 
 from bayes_cts.inference.compile import CompiledModel, GeneData
+from bayes_cts.inference.rays import find_origin
 
 #: Typical sizes of a change, in log2. Each stands for a narrow spread of sizes, of either sign.
 SIZES = np.geomspace(0.12, 6, 19)
-_KNOTS = np.array([0.4, 1.0, 1.8, 3.0, 4.6, 7.0])
-_GRID = np.geomspace(0.06, 7, 150)
+_GRID = np.geomspace(0.06, 7, 200)
 # A size this far below the best one seen, in log likelihood, adds nothing.
-_HOPELESS = 12.0
+_HOPELESS = 8.0
 
 
 def change_patterns(mean_fractions: np.ndarray) -> np.ndarray:
@@ -39,7 +38,7 @@ def change_patterns(mean_fractions: np.ndarray) -> np.ndarray:
 class Evidence:
     log_factors: np.ndarray  # pattern x size: the log Bayes factor against no change
     mean_changes: np.ndarray  # pattern x size: the posterior mean of the signed size
-    errors: np.ndarray  # the standard error of each pattern's size, near no change
+    errors: np.ndarray  # the standard error of each pattern's size
     log_factor_free: float  # for the model's own prior, in which each type changes independently
 
 
@@ -50,48 +49,32 @@ def weigh_patterns(
     data: GeneData,
     prior_covariance: np.ndarray,
 ) -> Evidence | None:
-    """`constraints` take a point to each type's change, whose prior is normal around 0. None if a search fails."""
+    """`constraints` take a point to each type's change, whose prior is normal. None if a search fails."""
     laplace = compiled.laplace(data, sheared=False)
-    if not laplace.found:
-        return None
-    null, log_null = laplace.restrict(constraints).climb(np.zeros(len(constraints)))
-    if not np.isfinite(log_null):
+    origin = find_origin(laplace, constraints) if laplace.found else None
+    if origin is None:
         return None
     # The ratio of prior to posterior density at no change (Savage and Dickey).
-    log_dets = np.linalg.slogdet([constraints @ laplace.covariance @ constraints.T, prior_covariance])[1]
-    free = laplace.log_density - log_null + (log_dets[0] - log_dets[1]) / 2
-
-    prior_costs = (
-        np.vecdot(patterns, np.linalg.solve(prior_covariance, patterns.T).T)[:, None] * _KNOTS**2 / 2
+    covariance, prior_precision = (
+        constraints @ laplace.covariance @ constraints.T,
+        np.linalg.inv(prior_covariance),
     )
-    offsets = np.tile(prior_costs, (2, 1)) - log_null
-    rays = null.trace(np.vstack([patterns, -patterns]), _KNOTS, offsets, _HOPELESS)
-    ups, downs = rays.reshape(2, len(patterns), -1)
-    knots = np.hstack([downs[:, ::-1], np.zeros((len(patterns), 1)), ups])
-    curves = np.array([_interpolate(row) for row in knots])
+    free = np.linalg.slogdet(covariance @ prior_precision)[1] / 2 - origin.log_density
 
+    # Adding back what the prior charges for a change leaves the likelihood.
+    refunds = np.vecdot(patterns @ prior_precision, patterns) / 2
+    rays = origin.trace(
+        np.stack([-patterns, patterns], 1).reshape(-1, patterns.shape[1]), _GRID, refunds.repeat(2), _HOPELESS
+    )
+    curves = rays.reshape(len(patterns), -1)
     top = curves.max(1, keepdims=True).clip(0)
     below, above = np.exp(curves - top).reshape(len(patterns), 2, -1).transpose(1, 0, 2)
     totals = (above + below) @ _size_spreads() + 1e-300
-    curvatures = -(ups[:, 0] + downs[:, 0]) / _KNOTS[0] ** 2
-    errors = 1 / np.sqrt(np.fmax(curvatures, 1e-4))
+    information = np.vecdot(patterns @ (np.linalg.inv(covariance) - prior_precision), patterns)
+    errors = 1 / np.sqrt(information.clip(1e-4))
     return Evidence(
         np.log(totals / 2) + top, (above - below) * _GRID @ _size_spreads() / totals, errors, free
     )
-
-
-def _interpolate(knots: np.ndarray) -> np.ndarray:
-    """The log likelihood on both halves of the grid; -inf beyond the last size that was tried."""
-    known = np.isfinite(knots)
-    return np.nan_to_num(_spline_weights(tuple(known)) @ knots[known], nan=-np.inf)
-
-
-@cache
-def _spline_weights(known: tuple[bool, ...]) -> np.ndarray:
-    positions = np.r_[-_KNOTS[::-1], 0, _KNOTS][list(known)]
-    if len(positions) < 2:
-        return np.full((2 * len(_GRID), 1), np.nan)
-    return CubicSpline(positions, np.eye(len(positions)), extrapolate=False)(np.r_[-_GRID, _GRID])
 
 
 @cache

@@ -16,10 +16,12 @@ from bayes_cts.models.base import Model
 
 # Each of these leans toward fewer changes wherever the data cannot decide.
 _NULL_GENES = 10.0  # imaginary unchanged genes
-_COST_OF_A_TYPE = 0.004  # log likelihood a gene, for each changed type
+_COST_OF_CHANGE = 0.01  # in log likelihood, for each changed gene
+_COST_OF_A_TYPE = 0.1  # for each further type: about the error of Laplace's method between patterns
 _LEAST_ERRORS = 1.5  # a change under this many of the gene's standard errors is never claimed
 _SHARED_SIZES = 50.0  # a pattern's sizes follow those of all patterns, until it has this many genes
 _RESAMPLES = 8
+_DOUBT = 2.0  # sure calls may not pay for doubtful ones: a q-value is at least 1 - probability over this
 
 
 def pool(
@@ -32,7 +34,7 @@ def pool(
     table = table.assign(q_value=np.nan, probability=np.nan, shrunken_log2_fc=np.nan)
 
     for position, (label, weights) in enumerate(contrasts.weights.items()):
-        # Sizes are those of a difference between levels, or of a change of two sd, whatever the contrast's unit.
+        # Sizes are those of a difference between levels, or of two sd, whatever the contrast's unit.
         unit = np.sqrt(weights @ model.cell_design.prior_covariance @ weights)
         own = slice(position * types, (position + 1) * types)
         on_effect = contrasts.on_effect[own] / unit
@@ -118,7 +120,8 @@ def _fit_weights(
     factors: np.ndarray, votes: np.ndarray, changed_types: np.ndarray, weights: np.ndarray, rounds: int
 ) -> np.ndarray:
     """Penalised EM."""
-    kept = np.exp(-_COST_OF_A_TYPE * np.r_[0, changed_types.max(), np.repeat(changed_types, len(SIZES))])
+    further_types = np.r_[changed_types.max(), np.repeat(changed_types, len(SIZES))] - 1
+    kept = np.r_[1, np.exp(-_COST_OF_CHANGE - _COST_OF_A_TYPE * further_types)]
     for _ in range(rounds):
         weights = weights.clip(1e-9).astype(np.float32)
         genes = kept * weights * ((votes / (factors @ weights)).astype(np.float32) @ factors)
@@ -138,4 +141,4 @@ def _q_values(null_chances: np.ndarray) -> np.ndarray:
     """The expected share of false calls among all that are at least as likely."""
     ordered = np.sort(null_chances)
     rates = np.cumsum(ordered) / np.arange(1, len(ordered) + 1)
-    return rates[np.searchsorted(ordered, null_chances, side="right") - 1]
+    return np.maximum(rates[np.searchsorted(ordered, null_chances, side="right") - 1], null_chances / _DOUBT)

@@ -3,7 +3,7 @@
 The search is in Numba because a gradient takes a few microseconds, and one step of SciPy's takes 50.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -64,59 +64,19 @@ class Laplace:
             others = self.basis[1:] - np.outer(mirror[1:] / abs(mirror[0]), mirror @ self.basis)
             direction = unit @ self.basis
             point = self.mode + distance * direction
-            value, log_volume, found = _climb(self.call.table, point, others, gradient, True)
+            value, log_volume, found = climb(self.call.table, point, others, gradient, True)
             out[:, i] = self.log_density - value, direction @ gradient[:-1], log_volume if found else np.nan
         return out
-
-    def restrict(self, constraints: np.ndarray) -> "Slice":
-        """Prepare to hold `constraints @ point` fixed."""
-        count = len(constraints)
-        rotation, triangle = np.linalg.qr(self.basis @ constraints.T, mode="complete")
-        rotated = rotation.T @ self.basis
-        steer = np.linalg.solve(triangle[:count], rotated[:count])
-        return Slice(self.call, constraints, steer, np.ascontiguousarray(rotated[count:]), self.mode)
-
-
-@dataclass(frozen=True)
-class Slice:
-    """The points at which some linear functions of the parameters have set values."""
-
-    call: Call
-    constraints: np.ndarray
-    steer: np.ndarray  # how the mode moves, to first order, with each set value
-    basis: np.ndarray
-    point: np.ndarray
-    log_volume: float = 0.0  # of `basis`, relative to the one at the mode
-
-    def climb(self, values: np.ndarray) -> tuple["Slice", float]:
-        """Move to the highest point with these values.
-
-        Also returns the log of the density integrated over the slice, less a constant; NaN if the search failed.
-        """
-        point, basis = self.point + (values - self.constraints @ self.point) @ self.steer, self.basis.copy()
-        value, log_volume, found = _climb(self.call.table, point, basis, np.empty(len(point) + 1), True)
-        moved = replace(self, basis=basis, point=point, log_volume=self.log_volume + log_volume)
-        return moved, value + moved.log_volume if found else np.nan
-
-    def trace(
-        self, directions: np.ndarray, distances: np.ndarray, offsets: np.ndarray, give_up: float
-    ) -> np.ndarray:
-        """`offsets` plus that log integral, at each distance along each direction of the set values.
-
-        A ray stops, leaving NaN, once it is falling and `give_up` below the best so far, which starts at 0.
-        """
-        steps, offsets = directions @ self.steer, offsets + self.log_volume
-        return _trace(self.call.table, self.point, self.basis, steps, distances, offsets, give_up)
 
 
 def find_mode(call: Call, start: np.ndarray) -> Laplace:
     point, basis = start.copy(), np.eye(len(start))
-    value, _, found = _climb(call.table, point, basis, np.empty(len(point) + 1), False)
+    value, _, found = climb(call.table, point, basis, np.empty(len(point) + 1), False)
     return Laplace(call, point, basis, value, found)
 
 
 @kernel
-def _climb(
+def climb(
     call: np.ndarray, point: np.ndarray, basis: np.ndarray, gradient: np.ndarray, whitened: bool
 ) -> tuple[float, float, bool]:
     """Alternate BFGS with whitening by the Hessian, within the span of `basis`. The arrays are updated."""
@@ -133,33 +93,6 @@ def _climb(
         if definite and dot(slope, slope) < 10 * _TOLERANCE:
             return value, log_volume, True
     return value, log_volume, False
-
-
-@kernel
-def _trace(
-    call: np.ndarray, origin: np.ndarray, basis: np.ndarray, steps: np.ndarray,
-    distances: np.ndarray, offsets: np.ndarray, give_up: float,
-) -> np.ndarray:  # fmt: skip
-    out, gradient, best = np.full(offsets.shape, np.nan), np.empty(origin.size + 1), 0.0
-    for ray in range(len(steps)):
-        point, own_basis, velocity = origin.copy(), basis.copy(), steps[ray].copy()
-        reached, last, log_volume = 0.0, 0.0, 0.0
-        for j in range(len(distances)):
-            before, stride = point.copy(), distances[j] - reached
-            for i in range(point.size):
-                point[i] += stride * velocity[i]
-            value, log_change, found = _climb(call, point, own_basis, gradient, True)
-            if not found:
-                break
-            log_volume += log_change
-            out[ray, j] = height = value + log_volume + offsets[ray, j]
-            best = max(best, height)
-            if height < min(last, best - give_up):
-                break
-            reached, last = distances[j], height
-            for i in range(point.size):
-                velocity[i] = (point[i] - before[i]) / stride
-    return out
 
 
 @inner

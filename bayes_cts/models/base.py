@@ -111,7 +111,7 @@ class Model(GeneModel):
             )
         if len(study.cell_types) > MOST_CELL_TYPES:
             raise InputError(
-                f"Bulk data cannot resolve {len(study.cell_types)} cell types; the limit is {MOST_CELL_TYPES}, "
+                f"There are {len(study.cell_types)} cell types. The limit is {MOST_CELL_TYPES}, "
                 "and 5 to 8 work best. Merge related ones with Study.merge_types."
             )
         self.study, self.reference, self.subject, self.genes = study, reference, subject, study.genes

@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from bayes_cts.data.design import mixture_design
 from bayes_cts.data.reference import Reference
 from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError, require_choice
@@ -142,7 +143,20 @@ class BMIND(Model):
         strong = bulk + expected >= np.median(bulk + expected)
         offset = self.given_priors.get("reference_offset", np.median((bulk - expected)[strong]))
         gaps = bulk - np.log2(np.exp2(rescale(profile, offset)) @ shares)
-        return {"reference_offset": offset, "shift_sd": np.sqrt(np.mean(gaps**2))}
+        learned = {"reference_offset": offset, "shift_sd": max(np.sqrt(np.mean(gaps**2)), 0.01)}
+        return learned | self._learn_covariance_scale(usable & np.isfinite(self.values).all(1))
+
+    def _learn_covariance_scale(self, usable: np.ndarray) -> dict[str, float]:
+        """Single cells are noisier than bulk, so their covariance is scaled to the bulk's residuals."""
+        if self.aligned.covariance is None or usable.sum() < _ENOUGH_GENES:
+            return {}
+        fractions = self.measured_data["fractions"]
+        design = mixture_design(fractions.T, self.cell_design, self.bulk_design)
+        basis = np.linalg.qr(design)[0]
+        residuals = self.values[usable] - self.values[usable] @ basis @ basis.T
+        found = (residuals**2).sum(1) / (len(design) - design.shape[1])
+        expected = np.tensordot(self.aligned.covariance[usable], fractions @ fractions.T / len(design))
+        return {"covariance_scale": float(np.median(found / expected))}
 
     def prior_sources(self) -> np.ndarray:
         if self.preset in ("rough", "noninformative"):
@@ -156,7 +170,7 @@ class BMIND(Model):
         values, types = data["values"], len(data["fractions"])
         rough = np.eye(types) * values.var(ddof=1) / (self._mean_shares @ self._mean_shares)
         if self.preset in ("rough", "noninformative") or not source.known[gene]:
-            return np.full(types, values.mean()), self.priors["covariance_scale"] * rough, 0.0
+            return np.full(types, values.mean()), rough * self.given_priors.get("covariance_scale", 1), 0.0
         covariance = rough if source.covariance is None else source.covariance[gene]
         profile = rescale(source.profile[gene], self.priors["reference_offset"])
         return profile, self.priors["covariance_scale"] * covariance, self.priors["shift_sd"] ** 2

@@ -46,7 +46,6 @@ class CARseq(CountModel):
     ) -> None:
         super().__init__(study, reference, **options)
         require_choice("depth", depth, ("offset", "fitted"))
-        parts.require_proper_df(self)
         self.depth = self.arguments["depth"] = depth
         if self.subject is not None:
             raise InputError("CARseq takes samples as independent. Use CountMIND for repeated measures.")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import pymc as pm
+from scipy.special import softmax
 
 from bayes_cts.data.reference import Reference
 from bayes_cts.data.study import Study
@@ -20,7 +21,7 @@ from bayes_cts.models.distributions.count_mixture import VaryingCountMixture
 from bayes_cts.models.learning import QuickFits
 from bayes_cts.models.priors import Prior
 
-_CANDIDATES = {"correlation": (0.1, 0.3, 0.5, 0.7, 0.9), "covariance_weight": (0.0, 0.4, 0.8)}
+_CANDIDATES = {"correlation": (0.1, 0.3, 0.5, 0.7, 0.85), "covariance_weight": (0.0, 0.4, 0.8)}
 
 
 class CountMIND(CountModel):
@@ -56,7 +57,6 @@ class CountMIND(CountModel):
         self, study: Study, reference: Reference | None = None, *, denoise: bool = False, **options: Any
     ) -> None:
         super().__init__(study, reference, **options)
-        parts.require_proper_df(self)
         self.denoise = self.arguments["denoise"] = bool(denoise)
 
     def default_priors(self) -> dict[str, Any]:
@@ -74,13 +74,15 @@ class CountMIND(CountModel):
         learned = super().learn()
         if not learned:
             return learned
-        quick = QuickFits(self.with_learned(learned), self.learning_genes()[::3])
+        genes = self.learning_genes()
+        quick = QuickFits(self.with_learned(learned), genes[:: 1 + len(genes) // 250])
         for name, candidates in _CANDIDATES.items():
             if name in self.default_priors() and name not in self.given_priors:
                 fits = [quick.run(self.with_learned(learned | {name: value})) for value in candidates]
                 common = set(fits[0]).intersection(*fits)
                 evidence = [sum(run[gene].log_evidence for gene in sorted(common)) for run in fits]
-                learned[name] = candidates[int(np.argmax(evidence))]
+                # Where the genes cannot tell, lean toward the low values, which claim less.
+                learned[name] = softmax(evidence + np.log1p(-np.array(candidates))) @ candidates
         return learned
 
     @cached_property

@@ -6,6 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pymc as pm
 
+from bayes_cts.data.reference import Reference
+from bayes_cts.data.study import Study
+from bayes_cts.errors import InputError, examples
 from bayes_cts.inference.compile import GeneData
 from bayes_cts.inference.structure import Shear
 from bayes_cts.models import parts
@@ -46,6 +49,16 @@ class CountModel(Model):
         "variability_sd": Prior(1.5, "sd of a gene's log variability around that trend"),
         "outlier_rate": Prior(0.002, "share of counts that are outliers", below=0.5, zero_allowed=True),
     }
+
+    def __init__(self, study: Study, reference: Reference | None = None, **options: Any) -> None:
+        super().__init__(study, reference, **options)
+        parts.require_proper_df(self)
+        for name, parts_of in {
+            "type_offsets": study.cell_types,
+            "variability_trend": ["1", "x", "x^2"],
+        }.items():
+            if len(self.given_priors.get(name, parts_of)) != len(parts_of):
+                raise InputError(f"The prior {name} needs one value for each of {examples(parts_of, 30)}.")
 
     def default_priors(self) -> dict[str, Any]:
         defaults = super().default_priors() | {"type_offsets": [0.0] * len(self.study.cell_types)}

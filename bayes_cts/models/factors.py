@@ -8,6 +8,7 @@ is how far coefficients that ought to be near their prior's centre follow the lo
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -17,6 +18,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from bayes_cts.data.design import row_products
 
 type Array = np.ndarray
+_operator: Any = LinearOperator  # its stub hides the constructor that takes a function
 
 MOST_FACTORS = 10
 LEAST_GENES = 50
@@ -176,12 +178,10 @@ class _Regressions:
 
         shape = (start.size, start.size)
         solution, _ = cg(
-            LinearOperator(shape, normal_equations, dtype=float),
+            _operator(shape, normal_equations),
             (self.precision_times(response).T @ loadings).ravel(),
             start.T.ravel(),
-            M=LinearOperator(
-                shape, lambda flat: np.matvec(inverse, flat.reshape(start.T.shape)).ravel(), dtype=float
-            ),
+            M=_operator(shape, lambda flat: np.matvec(inverse, flat.reshape(start.T.shape)).ravel()),
             rtol=1e-6,
             maxiter=200,
         )
