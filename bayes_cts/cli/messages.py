@@ -68,6 +68,7 @@ def showing_notes() -> Generator[None]:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show  # ty: ignore[invalid-assignment]
+            warnings.filterwarnings("ignore", module="joblib")  # it complains when a run is stopped
             yield
     finally:
         _LOGGER.removeHandler(_PRINTER)
