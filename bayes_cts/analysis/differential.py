@@ -105,9 +105,11 @@ class _GeneTest:
         deviates = np.full(len(signs), np.nan)
         if laplace.found:
             deviates = normal_deviates(laplace, signs[:, None] * self.on_point, np.full(len(signs), value))
-        below, count = (draws < value).sum(0), len(draws)
-        counted = np.where(below > 0, below / count, 0.5 / count)
-        tail = special.ndtr(deviates)
+        tail, below, count = special.ndtr(deviates), (draws < value).sum(0), len(draws)
         # NUTS draws in a tail are worth about a third as many independent ones.
-        surprise = special.betainc(below / 3 + 1e-12, (count - below) / 3 + 1, tail)
+        fewer, more = below / 3, (count - below) / 3
+        surprise = np.minimum(
+            special.betainc(fewer, more + 1, tail), special.betainc(more, fewer + 1, 1 - tail)
+        )
+        counted = below.clip(0.5, count - 0.5) / count
         return np.where(np.isnan(tail) | (self.sampled & (surprise < 1e-3)), counted, tail)

@@ -17,6 +17,7 @@ from bayes_cts.errors import InputError, examples, import_extra, require_choice
 type GeneSets = str | os.PathLike[str] | Mapping[str, Iterable[str]]
 
 _KEYS = ["cell_type", "contrast"]
+_LEAST_RESOLVED = 0.3
 _MIN_SIZE, _MAX_SIZE = 10, 1000
 
 
@@ -81,7 +82,7 @@ def enrichment(
         raise InputError(f"cores must be at least 1, not {cores}.")
     gseapy = import_extra("gseapy", "genesets")
     tables = []
-    for keys, rows, members in _tested(table, gene_sets, "p_value", min_size, max_size):
+    for keys, rows, members in _tested(_resolved_types(table), gene_sets, "p_value", min_size, max_size):
         order = _ranking(rows, rank_by == "signed", seed)
         rank, ranked = np.argsort(order), rows.iloc[order]
         # Stand-in names keep gseapy from changing the case of genes, or splitting them at punctuation.
@@ -162,6 +163,17 @@ def require_testable(
     """Raise, before a fit, what the tests would raise after it about these genes and sets."""
     table = long_table(genes, ["any"], ["any"], log2_fc=0.0, p_value=1.0)
     list(_tested(table, gene_sets, "p_value", min_size, max_size))
+
+
+def _resolved_types(table: pd.DataFrame) -> pd.DataFrame:
+    """The ranking of a type that the data barely see only echoes the other types' changes."""
+    if not {"cell_type", "resolved"} <= set(table):
+        return table
+    resolved = table.groupby("cell_type")["resolved"].quantile(0.75)
+    unresolved = resolved.index[resolved < min(_LEAST_RESOLVED, resolved.max())]
+    if len(unresolved):
+        announce([f"Gene sets are not ranked in {examples(unresolved, 12)}, which the data barely resolve."])
+    return table[~table["cell_type"].isin(unresolved)]
 
 
 def _tested(

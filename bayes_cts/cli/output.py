@@ -167,12 +167,12 @@ def write_expression(idata: Any, paths: dict[tuple[str, str], Path]) -> None:
     import pyarrow as pa
     from pyarrow import csv
 
-    from bayes_cts.data.writing import _protected, replacing
+    from bayes_cts.data.writing import protected, replacing
     from bayes_cts.inference.blocks import BLOCK_SIZE
 
     values = cts.expression(idata)
     genes, types, obs = (values[dim].to_numpy().tolist() for dim in ("gene", "cell_type", "obs"))
-    schema = pa.schema([("gene", pa.string()), *((_protected(name), pa.float32()) for name in obs)])
+    schema = pa.schema([("gene", pa.string()), *((protected(name), pa.float32()) for name in obs)])
     step = BLOCK_SIZE * max(1, _VALUES_IN_A_BLOCK // (BLOCK_SIZE * len(types) * len(obs)))
     with ExitStack() as stack:
         partials = {key: stack.enter_context(replacing(path)) for key, path in paths.items()}
@@ -180,7 +180,7 @@ def write_expression(idata: Any, paths: dict[tuple[str, str], Path]) -> None:
         writers = {key: stack.enter_context(csv.CSVWriter(file, schema)) for key, file in files.items()}
         for start in range(0, len(genes), step):
             block = values.isel(gene=slice(start, start + step)).compute()
-            labels = pa.array([_protected(gene) for gene in genes[start : start + step]])
+            labels = pa.array([protected(gene) for gene in genes[start : start + step]])
             for (statistic, cell_type), writer in writers.items():
                 rows = np.ascontiguousarray(block[statistic].to_numpy()[:, types.index(cell_type)].T)
                 columns = [pa.array(row, pa.float32(), from_pandas=True) for row in rows]

@@ -13,7 +13,7 @@ import pandas as pd
 
 from bayes_cts.data.labels import pair_names, require_unique
 from bayes_cts.data.positions import chromosome_names
-from bayes_cts.data.tables import _explained
+from bayes_cts.data.tables import explained
 from bayes_cts.errors import InputError, examples, import_extra
 
 type GenotypeSource = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -66,7 +66,7 @@ def read_plink_labels(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
         if not (part := path.with_suffix(suffix)).is_file():
             raise InputError(f"PLINK genotypes are three files, and {part} is missing.")
         kinds: Any = dict.fromkeys(names, "str") | {3: "int64"}
-        with _explained(part, _WHAT):
+        with explained(part, _WHAT):
             table = pd.read_csv(
                 part, sep=r"\s+", header=None, usecols=list(names), dtype=kinds, na_filter=False
             )
@@ -86,7 +86,7 @@ class _Plink:
             np.array([regions.name_of(name) for name in given]),
             self._variants["position"].to_numpy(),
         )
-        with _explained(self.path, _WHAT):
+        with explained(self.path, _WHAT):
             sizes = {"iid_count": len(self.spellings[0]), "sid_count": len(places)}
             bed = self._reader.open_bed(self.path, **sizes, count_A1=True, num_threads=1)
             for name in dict.fromkeys(names.tolist()):
@@ -114,7 +114,7 @@ class _Vcf:
         self.spellings = [names, plain]
 
     def _open(self) -> Any:
-        with _explained(self.path, _WHAT):
+        with explained(self.path, _WHAT):
             return import_extra("cyvcf2", "eqtl").VCF(str(self.path))
 
     def chunks(self, people: np.ndarray, regions: Regions) -> Iterator[Chunk]:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bayes_cts.data.labels import bare_name, match_genes
 from bayes_cts.data.layout import OPENERS
-from bayes_cts.data.tables import TableSource, _explained, read_table
+from bayes_cts.data.tables import TableSource, explained, read_table
 from bayes_cts.errors import InputError, examples
 
 _WHAT = "the gene positions"
@@ -74,7 +74,7 @@ def _read(source: TableSource) -> pd.DataFrame:
         path = Path(source).expanduser()
         suffix = (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
         if suffix in (".bed", ".gtf", ".gff", ".gff3"):
-            with _explained(path, _WHAT):
+            with explained(path, _WHAT):
                 return _read_bed(path) if suffix == ".bed" else _read_gtf(path)
         source = read_table(path, _WHAT)
     if not isinstance(source, pd.DataFrame):

@@ -102,7 +102,7 @@ def without_row_numbers(table: pd.DataFrame, what: str) -> pd.DataFrame:
 
 
 @contextmanager
-def _explained(path: Path, what: str) -> Generator[None]:
+def explained(path: Path, what: str) -> Generator[None]:
     try:
         yield
     except InputError:
@@ -130,7 +130,7 @@ def _load(path: Path, what: str, sheet: str | None, notes: list[str]) -> Any:
         raise InputError(f"Cannot read {what} from a {suffix} file. Save {path.name} as .csv, .tsv or .xlsx.")
     if suffix in R_SUFFIXES:
         return read_r_object(path, what)
-    with _explained(path, what):
+    with explained(path, what):
         if suffix in (".xlsx", ".xlsm"):
             return read_worksheet(path, sheet, notes)
         if suffix in (".parquet", ".pq"):
@@ -144,7 +144,7 @@ def read_r_object(path: Path, what: str) -> pd.DataFrame | xr.DataArray:
     """Read the data frame, or the matrix or array with names, that an R file holds."""
     import rdata
 
-    with _explained(path, what), warnings.catch_warnings():
+    with explained(path, what), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about classes with no Python twin, which are refused below
         found = rdata.read_rds(path) if path.suffix.lower() == ".rds" else rdata.read_rda(path)
     if isinstance(found, dict) and len(found) == 1:

@@ -26,7 +26,7 @@ _AT_RISK = re.compile(
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
 
 
-def _protected(label: Any) -> Any:
+def protected(label: Any) -> Any:
     return "'" + label if isinstance(label, str) and _AT_RISK.fullmatch(label) else label
 
 
@@ -84,11 +84,11 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str], *, protect: b
 
 
 def _with_protection(flat: pd.DataFrame) -> pd.DataFrame:
-    flat = flat.rename(columns=_protected)
+    flat = flat.rename(columns=protected)
     for j, dtype in enumerate(flat.dtypes):
         if dtype.kind == "O":
             flat.isetitem(
-                j, flat.iloc[:, j].astype("str").astype("category").map(_protected, na_action="ignore")
+                j, flat.iloc[:, j].astype("str").astype("category").map(protected, na_action="ignore")
             )
     return flat
 

@@ -36,13 +36,17 @@ class Chains:
 def sample(
     call: Call, centre: np.ndarray, basis: np.ndarray, *, stop: threading.Event, **settings: Any
 ) -> Chains:
-    """Sample `centre + z @ basis`, starting each chain at its own standard normal z."""
+    """Sample `centre + z @ basis`, starting each chain at its own corner of the cube z = +-1.
+
+    A corner is as far out as a typical draw, and there the squared gradient, which nutpie takes as its
+    first mass matrix, is close to the right one.
+    """
     size, (density, identity) = len(centre), _callbacks()
     centre, basis = np.ascontiguousarray(centre), np.ascontiguousarray(basis)
     model = CompiledPyMCModel(
         compiled_logp_func=density,
         compiled_expand_func=identity,
-        initial_point_func=lambda seed: np.random.default_rng(seed).normal(size=size),
+        initial_point_func=lambda seed: np.random.default_rng(seed).integers(2, size=size) * 2.0 - 1,
         user_data=np.array([call.table.ctypes.data, centre.ctypes.data, basis.ctypes.data]),
         shared_data={"owners": (call, centre, basis)},  # ty: ignore[invalid-argument-type]
         shared_var_keys={},

@@ -9,7 +9,12 @@ from bayes_cts.inference.native import kernel
 from bayes_cts.models.distributions.covariance import invert
 from bayes_cts.models.distributions.fused import typed
 from bayes_cts.models.distributions.linear import add_combination, cell_levels
-from bayes_cts.models.distributions.normal_mixture import residuals, subject_posterior, variances
+from bayes_cts.models.distributions.normal_mixture import (
+    pair_products,
+    residuals,
+    subject_posterior,
+    variances,
+)
 from bayes_cts.models.factors import factor_part
 
 type Array = np.ndarray
@@ -70,11 +75,11 @@ def _sample_moments(
     alpha: Array, effect: Array, beta: Array, covariance: Array, noise: Array, shared: Array,
     x: Array, fractions: Array, cell_design: Array, bulk_design: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
-    total, squares = np.zeros(fractions.shape), np.zeros(fractions.shape)
+    total, squares, products = np.zeros(fractions.shape), np.zeros(fractions.shape), pair_products(fractions)
     for d in range(len(alpha)):
         levels = cell_levels(alpha[d], effect[d], cell_design)
-        residual = residuals(x, levels, beta[d], fractions, bulk_design)
-        precision = variances(covariance[d], noise[d], fractions)
+        residual = residuals(x, alpha[d], effect[d], beta[d], fractions, cell_design, bulk_design)
+        precision = variances(covariance[d], noise[d], products)
         for i in range(x.size):
             precision[i] = 1 / precision[i]
         for k in range(len(levels)):
@@ -101,7 +106,7 @@ def _deviations(
     alpha: Array, effect: Array, beta: Array, covariance: Array, noise: float,
     x: Array, fractions: Array, cell_design: Array, bulk_design: Array, subject: Array, count: float,
 ) -> tuple[Array, Array]:  # fmt: skip
-    residual = residuals(x, cell_levels(alpha, effect, cell_design), beta, fractions, bulk_design)
+    residual = residuals(x, alpha, effect, beta, fractions, cell_design, bulk_design)
     mean, spread, _ = subject_posterior(
         residual, invert(covariance)[0], noise, fractions, subject, int(count)
     )

@@ -21,7 +21,7 @@ def expected_fractions(fractions: np.ndarray, error: np.ndarray, covariates: np.
     samples, types = fractions.shape
     contrasts = helmert(types)
     # A measured zero means "too few to see", and has no logarithm.
-    ratios = np.log(np.maximum(fractions, 0.05 * fractions.mean(0))) @ contrasts.T
+    ratios = np.log(np.maximum(fractions, np.minimum(0.01, fractions.mean(0) / 4))) @ contrasts.T
     noise = np.einsum("ak,ik,bk->iab", contrasts, error**2, contrasts)
 
     design = np.column_stack([np.ones(samples), covariates])

@@ -67,7 +67,7 @@ class CountModel(Model):
         return {name: value for name, value in defaults.items() if name not in unused}
 
     def prior_sources(self) -> np.ndarray:
-        return np.where(self.aligned.known, "reference", "all genes")
+        return np.where(self.aligned.known, "reference", "learned")
 
     @cached_property
     def mean_shares(self) -> np.ndarray:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from scipy import stats
-from scipy.linalg import null_space
 from scipy.sparse.linalg import LinearOperator, cg
 
 from bayes_cts.data.design import row_products
@@ -90,9 +89,8 @@ def hidden_factors(
         changes = regressions.coefficients(response - loadings @ factors)[:, tested]
         sds[:, tested] = np.sqrt(_USUAL_EFFECT**2 + 2 * changes**2)
 
-    factors = _without_tested_patterns(factors, fractions, cell_design, design)
-    if not len(factors):
-        return factors
+    if _follow_tested_terms(factors, fractions, cell_design, design):
+        return np.empty((0, samples))
     loadings, _ = _Regressions(jacobian, weights, np.full(sds.shape, FREE)).loadings(
         response, factors, scales
     )
@@ -117,29 +115,37 @@ def _count_factors(eigenvalues: Array, spare: int, genes: int) -> int:
     return MOST_FACTORS
 
 
-def _without_tested_patterns(factors: Array, fractions: Array, cell_design: Array, design: Array) -> Array:
-    """Leave out whatever follows a cell effect beyond chance: it may be the very biology in question."""
+def _follow_tested_terms(factors: Array, fractions: Array, cell_design: Array, design: Array) -> bool:
+    """Whether the groups differ in shared variation by more than chance, overall or in some type.
+
+    If they do, any factor may be the very biology in question, and none can safely be taken out.
+    """
 
     def beyond(rows: Array, known: Array) -> Array:
         return rows - np.linalg.lstsq(known.T, rows.T)[0].T @ known
 
-    if not len(cell_design):
-        return factors
-    types, patterns = len(fractions), []
-    for t, column in enumerate(cell_design):
-        rest = np.delete(design, np.s_[types * (t + 1) : types * (t + 2)], axis=0)
-        patterns.append(beyond(np.vstack([column, column * fractions]), rest))
-    patterns = np.vstack(patterns)
-    patterns /= np.linalg.norm(patterns, axis=1, keepdims=True)
-    spare = design.shape[1] - len(design)
-    while len(factors):
-        residuals = beyond(factors, design)
-        factors = np.linalg.solve(np.linalg.cholesky(residuals @ residuals.T / spare), factors)
-        t_values = patterns @ factors.T
-        if 2 * stats.t.sf(np.abs(t_values).max(), spare) * t_values.size > 0.05:
-            break
-        factors = null_space(t_values[np.abs(t_values).max(1).argmax(), None]).T @ factors
-    return factors
+    def t_values(patterns: Array, known: Array) -> tuple[Array, int]:
+        """Pattern x factor, for uncorrelated factors."""
+        full = np.vstack([known, patterns])
+        residuals, spare = beyond(factors, full), full.shape[1] - np.linalg.matrix_rank(full)
+        whitened = np.linalg.solve(np.linalg.cholesky(residuals @ residuals.T / spare), factors)
+        patterns = beyond(patterns, known)
+        return patterns @ whitened.T / np.linalg.norm(patterns, axis=1, keepdims=True), int(spare)
+
+    def hotelling(t: Array, spare: int) -> float:
+        return stats.f.sf(t @ t * (spare - len(t) + 1) / (spare * len(t)), len(t), spare - len(t) + 1)
+
+    types, bulk_design = len(fractions), design[len(fractions) * (1 + len(cell_design)) :]
+    for term, column in enumerate(cell_design):
+        rest = np.delete(design, np.s_[types * (term + 1) : types * (term + 2)], axis=0)
+        within, spare = t_values(np.vstack([column, column * fractions]), rest)
+        # Where composition follows the groups too, it can hide an association that is plain without it.
+        covariates = np.vstack([np.ones(len(column)), np.delete(cell_design, term, axis=0), bulk_design])
+        plain, plain_spare = t_values(column[None], covariates)
+        any_one = 2 * stats.t.sf(np.abs(within).max(), spare) * within.size
+        if min(any_one, hotelling(within[0], spare), hotelling(plain[0], plain_spare)) < 0.025:
+            return True
+    return False
 
 
 class _Regressions:

@@ -68,4 +68,4 @@ def prior_table(
 
 def rounded(value: Any) -> Any:
     """Learned values keep few digits, so that another processor's rounding does not change them."""
-    return np.round(value, 3).tolist() if np.ndim(value) else float(f"{value:.3g}")
+    return (np.round(value, 3) + 0.0).tolist() if np.ndim(value) else float(f"{value:.3g}")

@@ -9,7 +9,7 @@ import bayes_cts as cts
 class RobustBMIND(cts.BMIND):
     def likelihood(self, data, *parameters):
         mean, variance = self.moments(data, *parameters)
-        pm.StudentT("y", nu=4, mu=mean, sigma=variance**0.5, observed=data["values"], dims="obs")
+        pm.StudentT("y", nu=4, mu=mean, sigma=(variance / 2) ** 0.5, observed=data["values"], dims="obs")
 
 
 def define(sign=1.0):

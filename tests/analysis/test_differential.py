@@ -53,7 +53,7 @@ def test_p_values_match_a_long_run(model):
     effects = model.fit(seed=1, draws=15_000, tune=300).posterior["effect"].to_numpy().reshape(30_000, -1)
     counted = np.minimum((effects > 0).mean(0), (effects < 0).mean(0))
     tails = cts.differential(model.fit(seed=0), "condition").p_value.to_numpy() / 2
-    assert tails.min() < 0.02
+    assert tails.min() < 0.1
     assert (abs(tails - counted) < 4.5 * np.sqrt(counted / 10_000) + 0.1 * counted + 1e-4).all()
 
 

@@ -134,3 +134,16 @@ def test_a_missing_gseapy_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "gseapy", None)
     with pytest.raises(ImportError, match=r"pip install.*genesets"):
         enrichment(results(), SETS)
+
+
+def test_a_type_that_is_not_resolved_is_left_out_of_the_ranking(caplog):
+    genes, p_values = [f"g{i}" for i in range(60)], np.linspace(0.001, 1, 60)
+    rows = {"gene": genes, "contrast": "case vs control", "log2_fc": 1.0, "sd": 1.0, "p_value": p_values}
+    table = pd.concat(
+        [
+            pd.DataFrame(rows | {"cell_type": name, "resolved": share})
+            for name, share in {"common": 0.8, "rare": 0.1}.items()
+        ]
+    )
+    assert enrichment(table, {"top": genes[:12]})["cell_type"].tolist() == ["common"]
+    assert "'rare'" in caplog.text

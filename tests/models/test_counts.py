@@ -158,10 +158,12 @@ def test_countmind_intervals_cover_data_from_the_textbook_model(denoise):
     )
     mean, size = (rates * fractions.T).sum(1), 1 / rng.lognormal(np.log(0.05**2), 1, (genes, 1))
     counts = rng.negative_binomial(size, size / (size + mean))
-    study = study_of(np.vstack([counts, 10**6 - counts.sum(0)]), fractions, "counts")
-    fitted = cts.expression(cts.CountMIND(study, denoise=denoise).fit(study.genes[:-1], seed=0, draws=120))
+    study = study_of(counts, fractions, "counts", depth=1.0)
+    fitted = cts.expression(cts.CountMIND(study, denoise=denoise).fit(seed=0, draws=120))
 
-    truth = np.log2(1 + (rates if denoise else rates * ((counts + 0.5) / (mean + 0.5))[:, None]))
+    truth = np.log2(
+        1 + 1e6 / counts.sum(0) * rates * (1 if denoise else ((counts + 0.5) / (mean + 0.5))[:, None])
+    )
     assert 0.85 < (abs(fitted["mean"] - truth) < 1.645 * fitted["sd"]).mean() < 0.95
     assert fitted["mean"].min() >= 0
 

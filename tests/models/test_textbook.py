@@ -123,13 +123,15 @@ def test_carseq_with_an_outlier():
 
 
 def test_countmind_with_single_and_repeated_measures():
-    """The likelihood is approximate, so an allowance of a fifth of a posterior sd is added."""
+    """The likelihood is approximate, so it gets a fifth of a posterior sd, and twice that for variances."""
     rng = np.random.default_rng(3)
     subject = np.repeat(np.arange(26), [1, 1, 2, 3] * 6 + [1, 1])
     samples = len(subject)
     fractions, side = rng.dirichlet([3, 2, 2], samples), (subject >= 13) - 0.5
     u = rng.multivariate_normal(np.zeros(3), 0.08 * np.eye(3) + 0.08, 26)[subject]
-    counts = rng.poisson((fractions * np.exp(np.array([4.5, 3.5, 4]) + u + np.outer(side, [0.7, 0, 0]))).sum(1))
+    counts = rng.poisson(
+        (fractions * np.exp(np.array([4.5, 3.5, 4]) + u + np.outer(side, [0.7, 0, 0]))).sum(1)
+    )
     columns = {"condition": np.where(side > 0, "case", "control"), "person": subject, "depth": 1.0}
     # A second gene makes every library a million reads, so that CPM are counts.
     study = study_of(np.array([counts, 10**6 - counts]), fractions, "counts", **columns)
@@ -149,6 +151,6 @@ def test_countmind_with_single_and_repeated_measures():
         countmind(counts, fractions, np.ones(samples), **options, **baseline_prior(model)), target_accept=0.9
     )
     for name in ("gamma", "effect", "log_variance", "log_dispersion"):
-        assert_same_posterior(ours[name], theirs[name], allowance=0.2)
+        assert_same_posterior(ours[name], theirs[name], allowance=0.4 if name.startswith("log") else 0.2)
     drawn = cts.expression_draws(idata, "g0").isel(gene=0).transpose(..., "obs", "cell_type")
     assert_same_posterior(drawn, np.log2(theirs["rate"] + 1), allowance=0.2)

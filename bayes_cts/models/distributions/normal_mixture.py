@@ -6,14 +6,11 @@ import numpy as np
 
 from bayes_cts.inference.native import inner, kernel
 from bayes_cts.models.distributions.covariance import invert, multiply
-from bayes_cts.models.distributions.fused import DensityOp, FusedDistribution, FusedRV
+from bayes_cts.models.distributions.fused import DensityOp, FusedDistribution, FusedRV, KernelOp
 from bayes_cts.models.distributions.linear import (
     add_combination,
-    add_quadratic_forms,
-    cell_levels,
     inner_products,
     level_gradients,
-    outer_sum,
 )
 from bayes_cts.models.distributions.simd import LOG_2PI, log
 
@@ -21,47 +18,71 @@ type Array = np.ndarray
 
 
 @inner
-def residuals(x: Array, levels: Array, beta: Array, fractions: Array, bulk_design: Array) -> Array:
+def residuals(
+    x: Array,
+    alpha: Array,
+    effect: Array,
+    beta: Array,
+    fractions: Array,
+    cell_design: Array,
+    bulk_design: Array,
+) -> Array:
     mean = np.zeros(x.size)
+    add_combination(alpha, fractions, mean)
     add_combination(beta, bulk_design, mean)
-    for k in range(len(levels)):
+    for t in range(len(effect)):
+        slope = np.zeros(x.size)
+        add_combination(effect[t], fractions, slope)
         for i in range(x.size):
-            mean[i] += fractions[k, i] * levels[k, i]
+            mean[i] += slope[i] * cell_design[t, i]
     for i in range(x.size):
         mean[i] = x[i] - mean[i]
     return mean
 
 
+@kernel
+def pair_products(fractions: Array) -> Array:
+    """A row for each entry of a lower triangle, such that `w' Sigma w` is that triangle times these."""
+    types, row = len(fractions), 0
+    products = np.empty((types * (types + 1) // 2, fractions.shape[1]))
+    for k in range(types):
+        for j in range(k + 1):
+            for i in range(fractions.shape[1]):
+                products[row, i] = (1 if j == k else 2) * fractions[k, i] * fractions[j, i]
+            row += 1
+    return products
+
+
 @inner
-def variances(covariance: Array, noise: float, fractions: Array) -> Array:
-    out = np.full(fractions.shape[1], noise)
-    add_quadratic_forms(covariance, fractions, out)
+def variances(covariance: Array, noise: float, products: Array) -> Array:
+    out, triangle = np.full(products.shape[1], noise), np.empty(len(products))
+    for k in range(len(covariance)):
+        for j in range(k + 1):
+            triangle[k * (k + 1) // 2 + j] = covariance[k, j]
+    add_combination(triangle, products, out)
     return out
 
 
 @kernel
 def normal_mixture(
     x: Array, alpha: Array, effect: Array, beta: Array, covariance: Array, noise: float,
-    fractions: Array, cell_design: Array, bulk_design: Array,
+    fractions: Array, cell_design: Array, bulk_design: Array, products: Array,
 ) -> tuple[Array, Array, Array, Array, Array, float]:  # fmt: skip
-    residual = residuals(x, cell_levels(alpha, effect, cell_design), beta, fractions, bulk_design)
-    variance = variances(covariance, noise, fractions)
-    logp, d_mean, d_variance, d_noise = np.empty(x.size), np.empty(x.size), np.empty(x.size), 0.0
+    # The residuals and the variances are overwritten by the gradients for them.
+    d_mean = residuals(x, alpha, effect, beta, fractions, cell_design, bulk_design)
+    d_variance, logp, d_noise = variances(covariance, noise, products), np.empty(x.size), 0.0
     for i in range(x.size):
-        precision = 1 / variance[i]
-        d_mean[i] = residual[i] * precision
-        d_variance[i] = (d_mean[i] * d_mean[i] - precision) / 2
-        logp[i] = -(log(variance[i]) + LOG_2PI + residual[i] * d_mean[i]) / 2
+        residual, variance = d_mean[i], d_variance[i]
+        pull = residual / variance
+        d_mean[i], d_variance[i] = pull, (pull * pull - 1 / variance) / 2
+        logp[i] = -(log(variance) + LOG_2PI + residual * pull) / 2
         d_noise += d_variance[i]
+    d_triangle, d_covariance = inner_products(products, d_variance), np.empty(covariance.shape)
+    for k in range(len(covariance)):
+        for j in range(k + 1):
+            d_covariance[k, j] = d_covariance[j, k] = d_triangle[k * (k + 1) // 2 + j] / (1 if j == k else 2)
     d_alpha, d_effect = level_gradients(fractions, d_mean, cell_design)
-    return (
-        logp,
-        d_alpha,
-        d_effect,
-        inner_products(bulk_design, d_mean),
-        outer_sum(fractions, d_variance),
-        d_noise,
-    )
+    return logp, d_alpha, d_effect, inner_products(bulk_design, d_mean), d_covariance, d_noise
 
 
 @inner
@@ -124,7 +145,7 @@ def repeated_normal_mixture(
     fractions: Array, cell_design: Array, bulk_design: Array, subject: Array,
 ) -> tuple[Array, Array, Array, Array, Array, float]:  # fmt: skip
     """A subject's log density is shared equally among its samples."""
-    residual = residuals(x, cell_levels(alpha, effect, cell_design), beta, fractions, bulk_design)
+    residual = residuals(x, alpha, effect, beta, fractions, cell_design, bulk_design)
     precision, log_det = invert(covariance)
     types, count = alpha.size, count_subjects(subject)
     mean, spread, log_dets = subject_posterior(residual, precision, noise, fractions, subject, count)
@@ -173,7 +194,10 @@ _WRT = {"alpha": 1, "effect": 2, "beta": 1, "covariance": 2, "noise": 0}
 class _NormalMixtureRV(FusedRV):
     name, signature = "cts_normal_mixture", "(k),(t,k),(c),(k,k),(),(k,n),(t,n),(c,n)->(n)"
     _print_name = ("NormalMixture", r"\operatorname{NormalMixture}")
-    density = DensityOp(normal_mixture, ndim=1, wrt=_WRT)
+
+    def density(self, value: Any, *parameters: Any) -> Any:
+        products = KernelOp(pair_products, [2])(parameters[5])
+        return DensityOp(normal_mixture, ndim=1, wrt=_WRT)(value, *parameters, products)
 
     @staticmethod
     def draw(
@@ -194,11 +218,13 @@ class _NormalMixtureRV(FusedRV):
 
 class _RepeatedNormalMixtureRV(_NormalMixtureRV):
     name, signature = "cts_repeated_normal_mixture", _NormalMixtureRV.signature.replace("->", ",(n)->")
-    density = DensityOp(repeated_normal_mixture, ndim=1, wrt=_WRT)
+
+    def density(self, value: Any, *parameters: Any) -> Any:
+        return DensityOp(repeated_normal_mixture, ndim=1, wrt=_WRT)(value, *parameters)
 
 
 class NormalMixture(FusedDistribution):
-    """Takes the arguments of `normal_mixture` that follow x."""
+    """Takes the arguments of `normal_mixture` from alpha to bulk_design."""
 
     rv_op = _NormalMixtureRV()
 
