@@ -18,7 +18,7 @@ type Summarise = Callable[[GeneData, Mapping[str, np.ndarray]], Mapping[str, np.
 type Record = dict[str, Any]  # "group/variable" to one gene's value
 
 #: For each attempt at a gene: how many times longer its chains run, and its least target acceptance.
-ATTEMPTS = ((1, 0.0), (3, 0.85), (10, 0.95))
+ATTEMPTS = ((1, 0.0), (2, 0.87), (10, 0.95))
 
 
 class SkipGeneError(Exception):

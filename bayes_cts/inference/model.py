@@ -94,7 +94,7 @@ class GeneModel(ABC):
         cores: int | None = None,
         chains: int = 2,
         draws: int = 200,
-        tune: int = 50,
+        tune: int = 40,
         target_accept: float = 0.8,
         store: str | PathLike[str] | None = None,
         client: Any = None,
@@ -103,7 +103,7 @@ class GeneModel(ABC):
         """Fit `genes`, or all of them, and return ArviZ InferenceData.
 
         `method` is "nuts", or "laplace" for a quick look. `draws` are kept for each chain; a gene
-        that has not converged runs 3, then 10 times longer and is thinned to that length. A `seed`
+        that has not converged runs 2, then 10 times longer and is thinned to that length. A `seed`
         gives the same result on any number of `cores`. With `store`, blocks of genes go to that zarr
         folder as they finish, and the same call resumes. `client` is a `dask.distributed.Client`.
         """

@@ -89,24 +89,44 @@ def log_density(call: np.ndarray, point: np.ndarray, gradient: np.ndarray) -> fl
 
 
 @in_place
+def add_combination(weights: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """`out += weights @ rows`. Three rows a pass make far fewer trips to memory than one."""
+    whole = weights.size // 3
+    for block in range(whole):
+        j = 3 * block
+        a, b, c = weights[j], weights[j + 1], weights[j + 2]
+        for i in range(out.size):
+            out[i] += a * rows[j, i] + b * rows[j + 1, i] + c * rows[j + 2, i]
+    for j in range(3 * whole, weights.size):
+        a = weights[j]
+        for i in range(out.size):
+            out[i] += a * rows[j, i]
+
+
+@in_place
+def project(rows: np.ndarray, vector: np.ndarray, out: np.ndarray) -> None:
+    """`out = rows @ vector`, likewise, ignoring any spare entries of `vector`."""
+    whole = len(rows) // 3
+    for block in range(whole):
+        j, a, b, c = 3 * block, 0.0, 0.0, 0.0
+        for i in range(rows.shape[1]):
+            a += rows[j, i] * vector[i]
+            b += rows[j + 1, i] * vector[i]
+            c += rows[j + 2, i] * vector[i]
+        out[j], out[j + 1], out[j + 2] = a, b, c
+    for j in range(3 * whole, len(rows)):
+        a = 0.0
+        for i in range(rows.shape[1]):
+            a += rows[j, i] * vector[i]
+        out[j] = a
+
+
+@in_place
 def move(origin: np.ndarray, basis: np.ndarray, step: np.ndarray, out: np.ndarray) -> None:
     """`out = origin + step @ basis`: a basis has a row for each direction."""
     for i in range(origin.size):
         out[i] = origin[i]
-    for j in range(basis.shape[0]):
-        length = step[j]
-        for i in range(origin.size):
-            out[i] += length * basis[j, i]
-
-
-@in_place
-def project(basis: np.ndarray, vector: np.ndarray, out: np.ndarray) -> None:
-    """`out = basis @ vector`, ignoring any spare entries of `vector`."""
-    for j in range(basis.shape[0]):
-        total = 0.0
-        for i in range(basis.shape[1]):
-            total += basis[j, i] * vector[i]
-        out[j] = total
+    add_combination(step, basis, out)
 
 
 @in_place

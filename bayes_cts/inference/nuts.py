@@ -42,13 +42,13 @@ def sample(
     first mass matrix, is close to the right one.
     """
     size, (density, identity) = len(centre), _callbacks()
-    centre, basis = np.ascontiguousarray(centre), np.ascontiguousarray(basis)
+    arrays = call.table, np.ascontiguousarray(centre), np.ascontiguousarray(basis)
     model = CompiledPyMCModel(
         compiled_logp_func=density,
         compiled_expand_func=identity,
         initial_point_func=lambda seed: np.random.default_rng(seed).integers(2, size=size) * 2.0 - 1,
-        user_data=np.array([call.table.ctypes.data, centre.ctypes.data, basis.ctypes.data]),
-        shared_data={"owners": (call, centre, basis)},  # ty: ignore[invalid-argument-type]
+        user_data=np.array([array.ctypes.data for array in arrays]),
+        shared_data={"owners": (call, arrays)},  # ty: ignore[invalid-argument-type]
         shared_var_keys={},
         n_expanded=size,
         shape_info=(["z"], [slice(0, size)], [(size,)]),
@@ -96,8 +96,7 @@ def _whitened_density(size: int, step: Any, slope: Any, value: Any, user_data: A
     call = carray(pointer(addresses[0]), 1, np.int64)
     centre = carray(pointer(addresses[1]), size, np.float64)
     basis = carray(pointer(addresses[2]), (size, size), np.float64)
-    scratch = np.empty(2 * size + 1)
-    point, gradient = scratch[:size], scratch[size:]
+    point, gradient = np.empty(size), np.empty(size + 1)
     move(centre, basis, carray(step, size), point)
     value[0] = log_density(call, point, gradient)
     project(basis, gradient, carray(slope, size))

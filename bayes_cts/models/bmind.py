@@ -18,6 +18,7 @@ from bayes_cts.models import bmind_expression, parts
 from bayes_cts.models.alignment import AlignedReference, align, rescale
 from bayes_cts.models.base import Data, Model
 from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
+from bayes_cts.models.distributions.noise import NoiseTransform
 from bayes_cts.models.distributions.normal_mixture import NormalMixture, RepeatedNormalMixture
 from bayes_cts.models.factors import FREE, LinearGenes
 from bayes_cts.models.learning import representative_genes
@@ -240,7 +241,9 @@ class BMIND(Model):
             covariance = parts.declare_covariance("Sigma", self, data)
         else:
             covariance = pt.zeros((alpha.shape[0], alpha.shape[0]))
-        noise = pm.InverseGamma("sigma2", data["noise_shape"], data["noise_scale"])
+        noise = pm.InverseGamma(
+            "sigma2", data["noise_shape"], data["noise_scale"], default_transform=NoiseTransform()
+        )
         self.likelihood(data, alpha, effect, beta, covariance, noise)
 
     def likelihood(self, data: Data, alpha: Any, effect: Any, beta: Any, covariance: Any, noise: Any) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from bayes_cts.inference.compile import GeneData
-from bayes_cts.inference.native import kernel
+from bayes_cts.inference.native import add_combination, kernel
 from bayes_cts.models.distributions.covariance import invert
 from bayes_cts.models.distributions.fused import typed
-from bayes_cts.models.distributions.linear import add_combination, cell_levels
+from bayes_cts.models.distributions.linear import cell_levels
 from bayes_cts.models.distributions.normal_mixture import (
     pair_products,
     residuals,
@@ -21,8 +21,8 @@ type Array = np.ndarray
 
 
 def summarise(samples: Mapping[str, Array], data: GeneData, draws: Mapping[str, Array]) -> dict[str, Array]:
-    """Averaging the conditional mean and variance has far less Monte Carlo error than sampling u."""
-    parameters, kept = _parameters(data, draws), data["kept"]
+    """Averaging u's conditional mean and variance over every other draw beats sampling it from all."""
+    parameters, kept = [values[::2] for values in _parameters(data, draws)], data["kept"]
     repeated = samples["subject"].max() + 1 < len(kept)
     if "Sigma" not in draws:
         levels = _levels(samples, *parameters[:3])

@@ -22,7 +22,7 @@ from bayes_cts.models.straighten import straightening
 LOG_2 = float(np.log(2))
 # The gene's overall level is left to its own counts: platforms differ by about this much (natural log).
 LEVEL_SD = 2.0
-_LEARNING_GENES, _LEAST_GENES, _ROUNDS = 400, 20, 2
+_LEARNING_GENES, _LEAST_GENES = 400, 20
 
 
 class CountModel(Model):
@@ -179,9 +179,10 @@ class CountModel(Model):
 
     def _learn_priors(self, learned: dict[str, Any], genes: np.ndarray) -> tuple[dict[str, Any], QuickFits]:
         quick = QuickFits(self.with_learned(learned), genes)
-        for _ in range(_ROUNDS):
+        # The first round only has to bring the priors near, so a sample of the genes will do.
+        for every in (max(1, len(genes) // 60), 1):
             model = self.with_learned(learned)
-            quick.run(model)
+            quick.run(model, every)
             if len(quick.genes) < _LEAST_GENES:
                 break
             learned = learned | model._learn_variability(quick.genes, *quick.moments(self.variability))

@@ -26,10 +26,10 @@ class QuickFits:
         self._positions = split(np.arange(self._compiled.size), self._compiled.free_shapes)
         self._fits: dict[int, Laplace] = {}
 
-    def run(self, model: Model) -> dict[int, Laplace]:
-        """The fits that found their mode, by the gene's position."""
+    def run(self, model: Model, every: int = 1) -> dict[int, Laplace]:
+        """The fits that found their mode, by the gene's position. `every` thins the genes."""
         starts, self._fits = {gene: fit.mode for gene, fit in self._fits.items()}, {}
-        for gene, name in zip(self._candidates, model.genes[self._candidates]):
+        for gene, name in zip(self._candidates[::every], model.genes[self._candidates[::every]]):
             fit = self._compiled.laplace(model.gene_data(name), start=starts.get(gene))
             if fit.found:
                 self._fits[gene] = fit

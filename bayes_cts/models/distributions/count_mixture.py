@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from bayes_cts.inference.native import in_place, inner, kernel
+from bayes_cts.inference.native import add_combination, in_place, inner, kernel
 from bayes_cts.models.distributions.fused import DensityOp, FusedDistribution, FusedRV
 from bayes_cts.models.distributions.linear import (
-    add_combination,
     inner_products,
     level_gradients,
     outer_sum,

@@ -8,20 +8,17 @@ import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 from scipy import stats
 
-from bayes_cts.inference.native import cholesky, inner, kernel, solve_lower
+from bayes_cts.inference.native import cholesky, inner, kernel, project
 from bayes_cts.models.distributions.fused import DensityOp, FusedDistribution, FusedRV, KernelOp
 from bayes_cts.models.distributions.simd import LOG_2, LOG_2PI
 
 
 @inner
 def multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`right` is symmetric, so its rows serve as its columns."""
     out = np.empty((len(left), len(left)))
     for i in range(len(left)):
-        for j in range(len(left)):
-            total = 0.0
-            for k in range(len(left)):
-                total += left[i, k] * right[k, j]
-            out[i, j] = total
+        project(right, left[i], out[i])
     return out
 
 
@@ -29,14 +26,18 @@ def multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 def invert(matrix: np.ndarray) -> tuple[np.ndarray, float]:
     """The inverse and the log determinant, which is NaN unless the matrix is positive definite."""
     size = len(matrix)
-    root, rows = np.empty((size, size)), np.zeros((size, size))
+    root, rows = np.empty((size, size)), np.empty((size, size))
     if not cholesky(matrix, 0.0, root):
         return rows, np.nan
     product = 1.0
-    for k in range(size):
-        rows[k, k] = 1.0
-        product *= root[k, k]
-    solve_lower(root, rows)
+    for i in range(size):
+        product *= root[i, i]
+        rows[i, i] = 1 / root[i, i]
+        for j in range(i):
+            total = 0.0
+            for k in range(j, i):
+                total += root[i, k] * rows[k, j]
+            rows[i, j] = -total * rows[i, i]
     for i in range(size):
         for j in range(i + 1):
             total = 0.0

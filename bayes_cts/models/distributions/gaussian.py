@@ -6,10 +6,10 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy.linalg import solve_triangular
 
-from bayes_cts.inference.native import dot, inner, kernel
+from bayes_cts.inference.native import add_combination, dot, inner, kernel
 from bayes_cts.models.distributions.covariance import invert
 from bayes_cts.models.distributions.fused import DensityOp, FusedDistribution, FusedRV
-from bayes_cts.models.distributions.linear import add_combination, inner_products
+from bayes_cts.models.distributions.linear import inner_products
 from bayes_cts.models.distributions.simd import LOG_2PI, log
 
 

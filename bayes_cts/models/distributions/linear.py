@@ -2,46 +2,13 @@
 
 import numpy as np
 
-from bayes_cts.inference.native import in_place, inner
-
-
-@in_place
-def add_combination(weights: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """`out += weights @ rows`. Three rows a pass make far fewer trips to memory than one."""
-    whole = weights.size // 3
-    for block in range(whole):
-        j = 3 * block
-        a, b, c = weights[j], weights[j + 1], weights[j + 2]
-        for i in range(out.size):
-            out[i] += a * rows[j, i] + b * rows[j + 1, i] + c * rows[j + 2, i]
-    for j in range(3 * whole, weights.size):
-        a = weights[j]
-        for i in range(out.size):
-            out[i] += a * rows[j, i]
-
-
-@in_place
-def fill_inner_products(rows: np.ndarray, vector: np.ndarray, out: np.ndarray) -> None:
-    """`out = rows @ vector`, likewise."""
-    whole = len(rows) // 3
-    for block in range(whole):
-        j, a, b, c = 3 * block, 0.0, 0.0, 0.0
-        for i in range(vector.size):
-            a += rows[j, i] * vector[i]
-            b += rows[j + 1, i] * vector[i]
-            c += rows[j + 2, i] * vector[i]
-        out[j], out[j + 1], out[j + 2] = a, b, c
-    for j in range(3 * whole, len(rows)):
-        a = 0.0
-        for i in range(vector.size):
-            a += rows[j, i] * vector[i]
-        out[j] = a
+from bayes_cts.inference.native import inner, project
 
 
 @inner
 def inner_products(rows: np.ndarray, vector: np.ndarray) -> np.ndarray:
     out = np.empty(len(rows))
-    fill_inner_products(rows, vector, out)
+    project(rows, vector, out)
     return out
 
 
@@ -70,7 +37,7 @@ def level_gradients(
         scaled = np.empty(scale.size)
         for i in range(scale.size):
             scaled[i] = scale[i] * cell_design[t, i]
-        fill_inner_products(weights, scaled, d_effect[t])
+        project(weights, scaled, d_effect[t])
     return inner_products(weights, scale), d_effect
 
 

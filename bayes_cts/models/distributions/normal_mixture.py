@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bayes_cts.inference.native import inner, kernel
+from bayes_cts.inference.native import add_combination, inner, kernel
 from bayes_cts.models.distributions.covariance import invert, multiply
 from bayes_cts.models.distributions.fused import DensityOp, FusedDistribution, FusedRV, KernelOp
 from bayes_cts.models.distributions.linear import (
-    add_combination,
     inner_products,
     level_gradients,
 )
