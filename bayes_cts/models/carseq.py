@@ -1,4 +1,4 @@
-"""CARseq (Jin, Chen, Lin and Sun 2021): negative binomial counts on a linear mixture of cell types."""
+"""CARseq (Jin and colleagues, 2021): negative binomial counts on a linear mixture of cell types."""
 
 from functools import cached_property
 from typing import Any, ClassVar
