@@ -16,6 +16,8 @@ from bayes_cts.errors import InputError, import_extra
 BLOCK_SIZE = 32
 # Threads start at once and share the compiled model, but beyond this many they queue for the GIL.
 MOST_THREADS = 4
+# Processes take seconds to start, which fewer genes than this do not repay.
+LEAST_GENES_FOR_PROCESSES = 1000
 
 type Task = Callable[..., Any]  # of one gene's arguments, then an event that asks it to stop
 
@@ -33,6 +35,10 @@ def block_slices(count: int, cores: int | None = None) -> list[slice]:
     """Blocks of the usual size, or smaller ones where that keeps `cores` busy to the end."""
     size = BLOCK_SIZE if cores is None else max(1, min(BLOCK_SIZE, count // (16 * cores)))
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def uses_processes(cores: int, genes: int) -> bool:
+    return cores > MOST_THREADS and genes >= LEAST_GENES_FOR_PROCESSES
 
 
 def single_threaded_blas() -> AbstractContextManager[Any]:
@@ -53,8 +59,12 @@ def map_blocks(
     `arguments` is called only shortly before a block starts, so memory does not grow with the run.
     """
     work = ((task, block, arguments(block)) for block in blocks)
-    results = _locally(work, min(cores, max(len(blocks), 1))) if client is None else _on_cluster(work, client)
-    total = sum(block.stop - block.start for block in blocks)
+    total, cores = sum(block.stop - block.start for block in blocks), min(cores, max(len(blocks), 1))
+    results = (
+        _locally(work, cores, not uses_processes(cores, total))
+        if client is None
+        else _on_cluster(work, client)
+    )
     with single_threaded_blas(), _progress_bar(progress, total) as advance, closing(results):
         for block, values in results:
             yield block, values
@@ -75,8 +85,8 @@ def _run_block(
     return block, results
 
 
-def _locally(work: Iterable[tuple[Any, ...]], cores: int) -> Any:
-    stop, threads = threading.Event(), cores <= MOST_THREADS
+def _locally(work: Iterable[tuple[Any, ...]], cores: int, threads: bool) -> Any:
+    stop = threading.Event()
     pool = joblib.Parallel(
         cores, backend="threading" if threads else "loky", return_as="generator_unordered", batch_size=1
     )

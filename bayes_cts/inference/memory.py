@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from bayes_cts.errors import InputError
-from bayes_cts.inference.blocks import BLOCK_SIZE, MOST_THREADS
+from bayes_cts.inference.blocks import BLOCK_SIZE, uses_processes
 from bayes_cts.inference.gene import ATTEMPTS, Settings
 from bayes_cts.inference.result import STATUS, Field
 
@@ -29,9 +29,10 @@ def require_memory(
     fields: Mapping[str, Field], size: int, settings: Settings, cores: int, *, stored: bool
 ) -> None:
     whole = sum(field.nbytes for field in fields.values())
-    block = whole * min(1, BLOCK_SIZE / fields[STATUS].sizes["gene"])
+    genes = fields[STATUS].sizes["gene"]
+    block = whole * min(1, BLOCK_SIZE / genes)
     longest_trace = 8 * size * settings.chains * (settings.tune + settings.draws) * ATTEMPTS[-1][0]
-    working = cores * (4 * block + 3 * longest_trace + (_WORKER_PROCESS if cores > MOST_THREADS else 0))
+    working = cores * (4 * block + 3 * longest_trace + _WORKER_PROCESS * uses_processes(cores, genes))
     needed, free = working + (0 if stored else whole), available_memory()
     if needed > free:
         remedy = "Use fewer cores or draws."

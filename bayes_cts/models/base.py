@@ -1,7 +1,7 @@
 """What every model of a study shares: its designs, its priors, and how a result describes it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Self, cast
 
@@ -22,8 +22,9 @@ from bayes_cts.inference.result import as_labels
 from bayes_cts.models import display
 from bayes_cts.models.alignment import align
 from bayes_cts.models.calibration import expected_fractions
+from bayes_cts.models.data import Data
 from bayes_cts.models.distributions.gaussian import whitener
-from bayes_cts.models.factors import MOST_FACTORS, LinearGenes, hidden_factors
+from bayes_cts.models.factors import FREE, MOST_FACTORS, LinearGenes, hidden_factors
 from bayes_cts.models.priors import Prior, check_priors, prior_table, rounded
 from bayes_cts.models.signature import signature_of
 
@@ -32,27 +33,6 @@ MODEL_CLASSES: dict[str, type["Model"]] = {}
 
 MOST_CELL_TYPES = 30
 FACTORS = "hidden_factors"
-
-
-class Data(Mapping[str, Any]):
-    """One gene's values inside a declaration. Each becomes a `pm.Data` when it is first used."""
-
-    def __init__(self, values: GeneData, dims: Mapping[str, tuple[str, ...]]) -> None:
-        self._values, self._dims = values, dims
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._values:
-            raise KeyError(f"{name!r} is not in the gene's data, which has {examples(self._values, 40)}.")
-        model = pm.modelcontext(None)
-        if name not in model.named_vars:
-            pm.Data(name, np.asarray(self._values[name], dtype=float), dims=self._dims.get(name))
-        return model[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
 
 
 class Model(GeneModel):
@@ -146,7 +126,20 @@ class Model(GeneModel):
 
     def learn(self) -> dict[str, Any]:
         """Settings learned from all of the study's genes."""
-        return {}
+        if self.factor_count == 0:
+            return {}
+        genes, fractions = self.representative_genes(self.skipped == "", 500), self.measured_data["fractions"]
+        logs, shares = (
+            self.study.log2_values().to_numpy()[genes],
+            np.broadcast_to(fractions, (len(genes), *fractions.shape)),
+        )
+        return self.learn_factors(LinearGenes(logs, shares, np.full(len(genes), FREE)))
+
+    def representative_genes(self, usable: np.ndarray, most: int) -> np.ndarray:
+        """Positions of genes spread evenly over expression level, whatever order the table has."""
+        ranked = np.flatnonzero(usable)
+        ranked = ranked[np.lexsort((self.genes[ranked].to_numpy(dtype=str), self.mean_log2[ranked]))]
+        return ranked[np.linspace(0, len(ranked) - 1, min(most, len(ranked))).astype(int)]
 
     def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:
         """More values for the gene at this position, given its `data`."""

@@ -16,12 +16,11 @@ from bayes_cts.inference.compile import GeneData
 from bayes_cts.inference.model import Summaries
 from bayes_cts.models import bmind_expression, parts
 from bayes_cts.models.alignment import AlignedReference, align, rescale
-from bayes_cts.models.base import Data, Model
+from bayes_cts.models.base import Model
+from bayes_cts.models.data import Data
 from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
 from bayes_cts.models.distributions.noise import NoiseTransform
 from bayes_cts.models.distributions.normal_mixture import NormalMixture, RepeatedNormalMixture
-from bayes_cts.models.factors import FREE, LinearGenes
-from bayes_cts.models.learning import representative_genes
 from bayes_cts.models.priors import Prior
 
 PRESETS = ("reference", "paper", "rough", "noninformative")
@@ -123,15 +122,7 @@ class BMIND(Model):
         }
 
     def learn(self) -> dict[str, Any]:
-        learned = self._learn_shift()
-        if self.factor_count != 0:
-            genes, fractions = (
-                representative_genes(self, self.skipped == "", 500),
-                self.measured_data["fractions"],
-            )
-            shares = np.broadcast_to(fractions, (len(genes), *fractions.shape))
-            learned |= self.learn_factors(LinearGenes(self.values[genes], shares, np.full(len(genes), FREE)))
-        return learned
+        return self._learn_shift() | super().learn()
 
     def _learn_shift(self) -> dict[str, Any]:
         usable = self.aligned.known & (self.skipped == "")

@@ -11,8 +11,8 @@ from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError, require_choice
 from bayes_cts.inference.compile import GeneData
 from bayes_cts.models import parts
-from bayes_cts.models.base import Data
 from bayes_cts.models.counts import CountModel
+from bayes_cts.models.data import Data
 from bayes_cts.models.distributions.count_mixture import CountMixture
 from bayes_cts.models.distributions.gaussian import CorrelatedRows
 from bayes_cts.models.priors import Prior

@@ -12,10 +12,11 @@ from bayes_cts.errors import InputError, examples
 from bayes_cts.inference.compile import GeneData
 from bayes_cts.inference.structure import Shear
 from bayes_cts.models import parts
-from bayes_cts.models.base import Data, Model
+from bayes_cts.models.base import Model
+from bayes_cts.models.data import Data
 from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
 from bayes_cts.models.factors import FREE, LinearGenes
-from bayes_cts.models.learning import NormalLikelihoods, QuickFits, representative_genes
+from bayes_cts.models.learning import NormalLikelihoods, QuickFits
 from bayes_cts.models.priors import Prior
 from bayes_cts.models.straighten import straightening
 
@@ -163,7 +164,7 @@ class CountModel(Model):
         """Genes with under a count a sample say little. Those with a reference have their own quota."""
         usable, known = (self.skipped == "") & (self._levels > 0), self.aligned.known
         return np.concatenate(
-            [representative_genes(self, usable & kind, _LEARNING_GENES) for kind in (known, ~known)]
+            [self.representative_genes(usable & kind, _LEARNING_GENES) for kind in (known, ~known)]
         )
 
     def learn(self) -> dict[str, Any]:

@@ -11,13 +11,6 @@ from bayes_cts.models.base import Model
 _REACH = 3.0  # how far from its fit a gene's likelihood may peak, on the natural-log scale
 
 
-def representative_genes(model: Model, usable: np.ndarray, most: int) -> np.ndarray:
-    """Positions of genes spread evenly over expression level, whatever order the table has."""
-    ranked = np.flatnonzero(usable)
-    ranked = ranked[np.lexsort((model.genes[ranked].to_numpy(dtype=str), model.mean_log2[ranked]))]
-    return ranked[np.linspace(0, len(ranked) - 1, min(most, len(ranked))).astype(int)]
-
-
 class QuickFits:
     """Laplace fits of the same genes under changing priors, each starting from the last one's mode."""
 

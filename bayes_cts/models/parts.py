@@ -7,7 +7,8 @@ import numpy as np
 import pytensor.tensor as pt
 
 from bayes_cts.errors import InputError
-from bayes_cts.models.base import Data, Model
+from bayes_cts.models.base import Model
+from bayes_cts.models.data import Data
 from bayes_cts.models.distributions.covariance import InverseWishart, LKJCovariance
 from bayes_cts.models.distributions.gaussian import MatrixNormal, VectorNormal
 from bayes_cts.models.priors import Prior

@@ -26,7 +26,7 @@ def idata(model):
 
 def test_a_seed_gives_the_same_result_on_threads_and_on_processes(model, idata, monkeypatch):
     xr.testing.assert_identical(model.fit(seed=0, cores=2), idata)
-    monkeypatch.setattr(blocks, "MOST_THREADS", 1)
+    monkeypatch.setattr(blocks, "uses_processes", lambda cores, genes: True)
     xr.testing.assert_identical(model.fit(seed=0, cores=2), idata)
 
 
