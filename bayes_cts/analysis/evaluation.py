@@ -56,9 +56,8 @@ def fittable_genes(model: Model, genes: Genes) -> pd.Index:
 
 def spread_over_levels(model: Model, genes: pd.Index, most: int) -> pd.Index:
     """At most this many of `genes`, spread evenly over expression level."""
-    from bayes_cts.models.learning import representative_genes
 
-    return model.genes[np.unique(representative_genes(model, model.genes.isin(genes), most))]
+    return model.genes[np.unique(model.representative_genes(model.genes.isin(genes), most))]
 
 
 def outcome_of(compiled: CompiledModel) -> str:
