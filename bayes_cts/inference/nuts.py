@@ -12,7 +12,7 @@ import pyarrow
 from numba import carray, types
 from nutpie.compile_pymc import CompiledPyMCModel
 
-from bayes_cts.inference.native import FAST_MATH, log_density, move, pointer, project
+from bayes_cts.inference.native import FAST_MATH, SelfContained, log_density, move, pointer, project
 from bayes_cts.inference.program import Call
 
 #: ArviZ's name for each statistic that is kept, and nutpie's.
@@ -112,6 +112,11 @@ def _identity(size: int, _out_size: int, point: Any, out: Any, _user_data: Any) 
 @cache
 def _callbacks() -> tuple[Any, Any]:
     size, array = types.int64, types.CPointer(types.float64)
-    density = numba.cfunc(size(size, array, array, array, types.voidptr), cache=True, fastmath=FAST_MATH)
+    density = numba.cfunc(
+        size(size, array, array, array, types.voidptr),
+        cache=True,
+        fastmath=FAST_MATH,
+        pipeline_class=SelfContained,
+    )
     identity = numba.cfunc(size(size, size, array, array, types.voidptr), cache=True)
     return density(_whitened_density), identity(_identity)
