@@ -82,8 +82,8 @@ def draw(table: pd.DataFrame, path: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("paper", choices=["bmind", "carseq"])
-    parser.add_argument("--genes", type=int, default=500)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--genes", type=int, default=300)
+    parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
     runs, scores = (bmind if options.paper == "bmind" else carseq)(options.genes, options.repeats)
     means = runs.groupby(["axis", "value", "method"])[scores].mean()

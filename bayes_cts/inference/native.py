@@ -39,7 +39,9 @@ class SelfContained(Compiler):
 
         def privatise_and_optimise() -> None:
             for function in library._final_module.functions:
-                if function.linkage.name == "linkonce_odr" and function.name.startswith("_ZN"):
+                from_numba = function.linkage.name == "linkonce_odr" and function.name.startswith("_ZN")
+                # Code that calls into Python finds it through a global, which only the first copy has set.
+                if from_numba and "NumbaEnv" not in str(function):
                     function.linkage = "internal"
             optimise()
 

@@ -3,6 +3,7 @@
 nutpie can compile a model itself, but not cache the result on disk or change its sizes.
 """
 
+import inspect
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -84,7 +85,7 @@ class Program:
             source,
             "entry",
             {"__name__": __name__, "np": np, "carray": numba.carray, "graph": graph, **vars(native)},
-            cache_key=graph_key and hash_from_pickle_dump((graph_key, source)),
+            cache_key=graph_key and hash_from_pickle_dump((graph_key, source, inspect.getsource(native))),
         )
         self._entry = numba.cfunc(
             native.ENTRY_SIGNATURE, cache=graph_key is not None, pipeline_class=native.SelfContained
