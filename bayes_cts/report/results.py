@@ -68,7 +68,9 @@ def gene_pictures(idata: xr.DataTree, genes: pd.Series, by: str | None) -> list[
 
 def set_section(rows: pd.DataFrame, fdr: float) -> dict[str, Any]:
     """`rows` are one contrast's."""
-    contrast, top = rows["contrast"].iloc[0], rows.nsmallest(TOP_SETS, "p_value")
+    contrast = rows["contrast"].iloc[0]
+    # Each type gets its own places, or the best resolved one would crowd out the rest.
+    top = rows.sort_values(["cell_type", "p_value"]).groupby("cell_type").head(TOP_SETS)
     table = top[["gene_set", "cell_type", "size", "p_value", "q_value", "median_log2_fc"]]
     for column in {"leading_genes", "genes"} & set(top.columns):
         table = table.assign(**{column: top[column].fillna("").map(_first_members)})
