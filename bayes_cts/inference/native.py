@@ -38,10 +38,14 @@ class SelfContained(Compiler):
         optimise = library._optimize_final_module
 
         def privatise_and_optimise() -> None:
-            for function in library._final_module.functions:
-                from_numba = function.linkage.name == "linkonce_odr" and function.name.startswith("_ZN")
-                # Code that calls into Python finds it through a global, which only the first copy has set.
-                if from_numba and "NumbaEnv" not in str(function):
+            copies = [
+                function
+                for function in library._final_module.functions
+                if function.linkage.name == "linkonce_odr" and function.name.startswith("_ZN")
+            ]
+            # Code that calls into Python, as for BLAS, finds it through a global that must stay shared.
+            if not any("NumbaEnv" in str(function) for function in copies):
+                for function in copies:
                     function.linkage = "internal"
             optimise()
 
