@@ -87,9 +87,7 @@ class Program:
             {"__name__": __name__, "np": np, "carray": numba.carray, "graph": graph, **vars(native)},
             cache_key=graph_key and hash_from_pickle_dump((graph_key, source, inspect.getsource(native))),
         )
-        self._entry = numba.cfunc(
-            native.ENTRY_SIGNATURE, cache=graph_key is not None, pipeline_class=native.SelfContained
-        )(entry)
+        self._entry = numba.cfunc(native.ENTRY_SIGNATURE, cache=graph_key is not None)(entry)
 
     def bind(self, shapes: Shapes, values: Mapping[str, Any]) -> Call:
         """`shapes` are those of the parameters, in order."""
