@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
 # Every fast-math flag but those that assume away NaN and infinity, which mark a rejected point.
@@ -22,6 +23,31 @@ _intrinsic: Any = intrinsic
 ENTRY_SIGNATURE = types.int64(types.int64, types.int64, types.int64, types.int64)
 
 
+class SelfContained(Compiler):
+    """Numba's compiler, except that a function keeps private copies of all that it calls.
+
+    Otherwise a call goes to whichever copy the process loaded first. Copies are optimised differently
+    and round differently, so a run that compiled would not match one that read the cache.
+    """
+
+    def define_pipelines(self) -> Any:
+        library = self.state.library = self.state.targetctx.codegen().create_library(
+            self.state.func_id.func_qualname
+        )
+        library.enable_object_caching()
+        optimise = library._optimize_final_module
+
+        def privatise_and_optimise() -> None:
+            for function in library._final_module.functions:
+                if function.linkage.name == "linkonce_odr" and function.name.startswith("_ZN"):
+                    # Not "internal": that keeps the name, and later code would link to this altered copy.
+                    function.linkage = "private"
+            optimise()
+
+        library._optimize_final_module = privatise_and_optimise
+        return super().define_pipelines()
+
+
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile with Numba on first use, cache on disk, and run without the GIL."""
     return numba.njit(
@@ -30,6 +56,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
         nogil=True,
         fastmath=FAST_MATH,
         error_model="numpy",
+        pipeline_class=SelfContained,
         **options,
     )
 

@@ -12,7 +12,7 @@ import pyarrow
 from numba import carray, types
 from nutpie.compile_pymc import CompiledPyMCModel
 
-from bayes_cts.inference.native import FAST_MATH, log_density, move, pointer, project
+from bayes_cts.inference.native import FAST_MATH, SelfContained, log_density, move, pointer, project
 from bayes_cts.inference.program import Call
 
 #: ArviZ's name for each statistic that is kept, and nutpie's.
@@ -116,6 +116,7 @@ def _callbacks() -> tuple[Any, Any]:
         size(size, array, array, array, types.voidptr),
         cache=True,
         fastmath=FAST_MATH,
+        pipeline_class=SelfContained,
     )
     identity = numba.cfunc(size(size, size, array, array, types.voidptr), cache=True)
     return density(_whitened_density), identity(_identity)

@@ -16,6 +16,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from numba.core.types import CompileResultWAP
 from pytensor.compile.mode import get_mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
@@ -87,7 +88,11 @@ class Program:
             {"__name__": __name__, "np": np, "carray": numba.carray, "graph": graph, **vars(native)},
             cache_key=graph_key and hash_from_pickle_dump((graph_key, source, inspect.getsource(native))),
         )
-        self._entry = numba.cfunc(native.ENTRY_SIGNATURE, cache=graph_key is not None)(entry)
+        compiler = numba.njit(
+            entry, cache=graph_key is not None, no_cpython_wrapper=True, pipeline_class=native.SelfContained
+        )
+        # Not a cfunc, which lets go of the Python objects through which a cached graph finds BLAS.
+        self._entry = CompileResultWAP(compiler.get_compile_result(native.ENTRY_SIGNATURE))
 
     def bind(self, shapes: Shapes, values: Mapping[str, Any]) -> Call:
         """`shapes` are those of the parameters, in order."""

@@ -42,13 +42,6 @@ def unbroken(model):
     return model.fit(**SETTINGS)
 
 
-def assert_same_result(one, other):
-    """To rounding: a process that compiled a model rounds differently from one that read the cache."""
-    for group in ("posterior", "expression"):
-        xr.testing.assert_allclose(one[group].to_dataset(), other[group].to_dataset(), rtol=1e-4, atol=1e-6)
-    assert cts.diagnose(one).status.tolist() == cts.diagnose(other).status.tolist()
-
-
 def assert_resumes(model, unbroken, store, finished, monkeypatch):
     """The finished genes are there, are not fitted again, and the rest completes them."""
     with pytest.raises(cts.InputError, match=f"{150 - finished} of 150 genes left"):
@@ -61,7 +54,7 @@ def assert_resumes(model, unbroken, store, finished, monkeypatch):
     resumed = model.fit(store=store, **(SETTINGS | {"seed": None}))
     assert len(fitted) == 150 - finished
     assert not resumed.posterior["Sigma"].variable._in_memory
-    assert_same_result(resumed, unbroken)
+    xr.testing.assert_equal(resumed, unbroken)
 
 
 @pytest.mark.parametrize("trouble", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
@@ -137,7 +130,7 @@ def test_two_runs_cannot_share_a_store(model, tmp_path, monkeypatch):
 def test_a_cluster_that_loses_a_worker_gives_the_same_result(model, tmp_path, monkeypatch):
     from distributed import Client, LocalCluster
 
-    settings, write, killed = {"seed": 0, "method": "laplace", "draws": 2000}, result.write_block, []
+    settings, write, killed = {"seed": 0, "draws": 100}, result.write_block, []
     cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
     with cluster, Client(cluster) as client:
 
@@ -152,4 +145,4 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_result(model, tmp_path, mo
             patch.setattr(result, "write_block", kill_a_busy_worker)
             spread = model.fit(client=client, store=tmp_path / "run.zarr", **settings)
     assert killed
-    assert_same_result(spread, model.fit(**settings))
+    xr.testing.assert_equal(spread, model.fit(**settings))
