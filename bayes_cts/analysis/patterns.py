@@ -41,6 +41,15 @@ class Evidence:
     errors: np.ndarray  # the standard error of each pattern's size
     log_factor_free: float  # for the model's own prior, in which each type changes independently
 
+    def discounted(self, inflation: float) -> "Evidence":
+        """As if the data's variance were this many times larger."""
+        return Evidence(
+            self.log_factors / inflation,
+            self.mean_changes,
+            self.errors * np.sqrt(inflation),
+            self.log_factor_free / inflation,
+        )
+
 
 def weigh_patterns(
     compiled: CompiledModel,

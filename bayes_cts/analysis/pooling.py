@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_cts.analysis.contrasts import Contrasts
+from bayes_cts.analysis.dependence import gene_correlation
 from bayes_cts.analysis.patterns import SIZES, Evidence, change_patterns, weigh_patterns
 from bayes_cts.analysis.restore import map_genes
 from bayes_cts.errors import InputError
@@ -22,6 +23,9 @@ _LEAST_ERRORS = 1.5  # a change under this many of the gene's standard errors is
 _SHARED_SIZES = 50.0  # a pattern's sizes follow those of all patterns, until it has this many genes
 _RESAMPLES = 8
 _DOUBT = 2.0  # sure calls may not pay for doubtful ones: a q-value is at least 1 - probability over this
+# Between random labellings, the spread of null z-scores varies by sqrt(2) times the genes' correlation.
+# Pooling would learn a wide spread as real change, so evidence is discounted by 3.5 times that much.
+_DISCOUNT_FOR_CORRELATION = 5.0
 
 
 def pool(
@@ -53,9 +57,9 @@ def pool(
             continue
         single = [rows[name].to_numpy().reshape(-1, types) for name in ("p_value", "log2_fc")]
         with single_threaded_blas():
-            chance, change = _judge(
-                [entry for entry in evidence if entry], patterns, *single, unit, min_log2_fc
-            )
+            inflation = 1 + _DISCOUNT_FOR_CORRELATION * gene_correlation(model, genes)
+            discounted = [entry.discounted(inflation) for entry in evidence if entry]
+            chance, change = _judge(discounted, patterns, *single, unit, min_log2_fc)
         found = np.column_stack([_q_values(1 - chance.ravel()), chance.ravel(), change.ravel()])
         table.loc[rows.index, ["q_value", "probability", "shrunken_log2_fc"]] = found
     return table

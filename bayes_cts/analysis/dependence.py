@@ -1,0 +1,31 @@
+"""How far genes still move together once a model's design and hidden factors are taken out."""
+
+import numpy as np
+import pandas as pd
+
+from bayes_cts.data.design import mixture_design
+from bayes_cts.models.base import Model
+
+_MOST_GENES = 500
+
+
+def gene_correlation(model: Model, genes: pd.Index) -> float:
+    """The root mean square correlation between the genes' residuals, beyond chance (Efron 2007)."""
+    rows = model.representative_genes(model.genes.isin(genes), _MOST_GENES)
+    if len(rows) < 2:
+        return 0.0
+    design = mixture_design(model.measured_data["fractions"].T, model.cell_design, model.bulk_design)
+    basis = np.linalg.qr(np.hstack([design, model.hidden_factors]))[0]
+    # A subject's samples are not independent, so each subject counts once, by their mean.
+    subjects = np.eye(model.subject_codes.max() + 1)[model.subject_codes]
+    subjects /= subjects.sum(0)
+    to_residuals = subjects - basis @ (basis.T @ subjects)
+
+    centred = model.study.log2_values().to_numpy()[rows] - model.mean_log2[rows, None]
+    residuals = np.nan_to_num(centred) @ to_residuals
+    residuals /= np.linalg.norm(residuals, axis=1, keepdims=True).clip(1e-12)
+    squares = (residuals @ residuals.T)[np.triu_indices(len(rows), 1)] ** 2
+    covariance = to_residuals.T @ to_residuals
+    by_chance = (covariance**2).sum() / covariance.trace() ** 2
+    two_errors = 2 * by_chance * np.sqrt(2 / len(squares))
+    return float(np.sqrt(max(squares.mean() - by_chance - two_errors, 0)))
