@@ -25,6 +25,8 @@ STATISTICS = {
     "step_size": "step_size",
     "tree_depth": "depth",
 }
+# The right step for a unit normal is known, so a short warm-up need not search far for it.
+_STEP_SIZES = {"initial_step": 0.5, "max_step_size": 0.65}
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def sample(
     )
     # A blocking call would swallow Ctrl-C and return a short trace.
     sampler = nutpie.sample(
-        model, cores=1, blocking=False, progress_bar=False, return_raw_trace=True, **settings
+        model, cores=1, blocking=False, progress_bar=False, return_raw_trace=True, **_STEP_SIZES, **settings
     )
     try:
         draws, statistics = _wait(sampler, stop).get_arrow_trace()

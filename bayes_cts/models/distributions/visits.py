@@ -11,9 +11,8 @@ from bayes_cts.inference.native import dot, in_place, inner, project
 from bayes_cts.models.distributions.normal_mixture import count_subjects
 
 type Array = np.ndarray
-type State = tuple[
-    Array, Array, Array, Array
-]  # beliefs' means and covariances; each sample's shares and gain
+#: The beliefs' means and covariances, then each sample's shares and gain.
+type State = tuple[Array, Array, Array, Array]
 
 
 @inner
@@ -25,7 +24,7 @@ def _update(y: float, mean: float, dispersion: float) -> tuple[float, float, flo
 
 
 @in_place
-def move_belief(mean: Array, covariance: Array, gain: Array, shift: float, shrink: float) -> None:
+def _move_belief(mean: Array, covariance: Array, gain: Array, shift: float, shrink: float) -> None:
     for k in range(gain.size):
         mean[k] += shift * gain[k]
         for j in range(gain.size):
@@ -57,7 +56,7 @@ def condition_on_earlier_visits(
         own_mean[i] = mean[i] * np.exp(dot(share, means[s]) - explained / 2)
         own_dispersion[i] = (1 + dispersion[i]) * np.exp(-explained) - 1
         variance, fall, shift = _update(y[i], own_mean[i], own_dispersion[i])
-        move_belief(means[s], covariances[s], gain, shift / variance, fall / variance**2)
+        _move_belief(means[s], covariances[s], gain, shift / variance, fall / variance**2)
     return (means, covariances, rows, gains), own_mean, own_dispersion
 
 
@@ -76,7 +75,7 @@ def pull_back_through_visits(
         s, share, gain = int(subject[i]), rows[i], gains[i]
         variance, fall, shift = _update(y[i], own_mean[i], own_dispersion[i])
         step, shrink, size = shift / variance, fall / variance**2, 1 / own_dispersion[i]
-        move_belief(means[s], covariances[s], gain, -step, -shrink)
+        _move_belief(means[s], covariances[s], gain, -step, -shrink)
 
         project(d_covariances[s], gain, d_gain)
         d_shift, d_shrink = dot(d_means[s], gain) / variance, -dot(gain, d_gain)
