@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_cts.data.study import Study
-from bayes_cts.errors import InputError, examples, require_choice
+from bayes_cts.errors import InputError, examples, require_choice, require_count
 
 __all__ = ["Simulation", "bmind", "carseq"]
 
@@ -292,8 +292,7 @@ def _share(flags: np.ndarray) -> float:
 
 def _require_counts(**counts: tuple[int, int]) -> None:
     for name, (value, least) in counts.items():
-        if not isinstance(value, int | np.integer) or value < least:
-            raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        require_count(name, value, least)
 
 
 def _require_share(**shares: float) -> None:

@@ -127,7 +127,10 @@ def functions() -> Jobs:
         "expression": [idata, top[0]],
         "prior_posterior": [idata, top[0]],
     }.items():
-        yield f"plots.{plot}", lambda p=plot, a=arguments: getattr(cts.plots, p)(*a).figure.savefig("plot.png")
+        yield (
+            f"plots.{plot}",
+            lambda p=plot, a=arguments: getattr(cts.plots, p)(*a).figure.savefig("plot.png"),
+        )
     yield "write_report", lambda: cts.write_report(idata, "page.html", tables={"condition": table}, **QUIET)
 
 

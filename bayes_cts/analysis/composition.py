@@ -5,6 +5,7 @@ import pandas as pd
 from scipy import stats
 
 from bayes_cts.data.design import Design, Levels
+from bayes_cts.data.samples import subject_codes
 from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError, examples, require_choice
 
@@ -56,7 +57,8 @@ def compare_composition(
             f"These {len(matrix)} samples cannot tell apart {examples(design.terms, 10)}: one is confounded "
             "with the others, or there are too few samples. Remove a covariate."
         )
-    subjects, inverse = _subjects(samples, subject), np.linalg.pinv(matrix)
+    codes, inverse = subject_codes(samples, subject), np.linalg.pinv(matrix)
+    subjects = [np.flatnonzero(codes == code) for code in np.unique(codes)]
     residual_maker = np.eye(len(matrix)) - matrix @ inverse
     residuals = residual_maker @ ratios.to_numpy()
 
@@ -83,17 +85,6 @@ def compare_composition(
         }
         tables.append(pd.DataFrame(columns))
     return pd.concat(tables, ignore_index=True)
-
-
-def _subjects(samples: pd.DataFrame, subject: str | None) -> list[np.ndarray]:
-    """The rows of each subject."""
-    if subject is None:
-        return list(np.arange(len(samples))[:, None])
-    require_choice("subject", subject, samples.columns)
-    codes, names = pd.factorize(samples[subject])
-    if (codes < 0).any():
-        raise InputError(f"{subject!r} is missing for {examples(samples.index[codes < 0])}. Fill it in.")
-    return [np.flatnonzero(codes == code) for code in range(len(names))]
 
 
 def _robust_sd(

@@ -7,17 +7,10 @@ import pandas as pd
 import xarray as xr
 from scipy.special import ndtr
 
-from bayes_cts.analysis.evaluation import (
-    Draws,
-    Genes,
-    PriorProbe,
-    drawn_genes,
-    map_draws,
-    require_probability,
-)
+from bayes_cts.analysis.evaluation import Draws, Genes, PriorProbe, drawn_genes, map_draws
 from bayes_cts.analysis.fdr import q_values
 from bayes_cts.analysis.restore import genes_of, model_of
-from bayes_cts.errors import InputError
+from bayes_cts.errors import InputError, require_probability
 from bayes_cts.inference.compile import CompiledModel, GeneData
 
 # A few hundred draws cannot tell less information than this share of the prior's from none.

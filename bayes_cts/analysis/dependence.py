@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_cts.data.design import mixture_design
+from bayes_cts.data.samples import subject_means
 from bayes_cts.models.base import Model
 
 _MOST_GENES = 500
@@ -17,8 +18,7 @@ def gene_correlation(model: Model, genes: pd.Index) -> float:
     design = mixture_design(model.measured_data["fractions"].T, model.cell_design, model.bulk_design)
     basis = np.linalg.qr(np.hstack([design, model.hidden_factors]))[0]
     # A subject's samples are not independent, so each subject counts once, by their mean.
-    subjects = np.eye(model.subject_codes.max() + 1)[model.subject_codes]
-    subjects /= subjects.sum(0)
+    subjects = subject_means(model.subject_codes).T
     to_residuals = subjects - basis @ (basis.T @ subjects)
 
     centred = model.study.log2_values().to_numpy()[rows] - model.mean_log2[rows, None]

@@ -12,9 +12,10 @@ from scipy import special
 from bayes_cts.analysis.contrasts import contrasts_of
 from bayes_cts.analysis.fdr import add_q_values
 from bayes_cts.analysis.pooling import pool
-from bayes_cts.analysis.restore import fitted_genes, genes_of, map_genes, read_draws
+from bayes_cts.analysis.restore import fitted_genes, genes_of, read_draws
 from bayes_cts.data.design import Levels
 from bayes_cts.errors import InputError
+from bayes_cts.inference.blocks import map_genes
 from bayes_cts.inference.compile import CompiledModel, GeneData
 from bayes_cts.inference.laplace import Laplace
 from bayes_cts.inference.result import record_of

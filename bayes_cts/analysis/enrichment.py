@@ -12,7 +12,8 @@ from scipy import stats
 from bayes_cts.analysis.long_table import long_table
 from bayes_cts.data.display import announce
 from bayes_cts.data.labels import as_labels, match_genes, require_unique
-from bayes_cts.errors import InputError, examples, import_extra, require_choice
+from bayes_cts.errors import InputError, examples, import_extra, require_choice, require_probability
+from bayes_cts.inference.blocks import resolve_cores
 
 type GeneSets = str | os.PathLike[str] | Mapping[str, Iterable[str]]
 
@@ -60,7 +61,7 @@ def enrichment(
     min_size: int = _MIN_SIZE,
     max_size: int = _MAX_SIZE,
     seed: int = 0,
-    cores: int = 1,
+    cores: int | None = None,
 ) -> pd.DataFrame:
     """Test whether each set's genes gather at the top of each cell type's ranking (unweighted GSEA).
 
@@ -71,15 +72,14 @@ def enrichment(
             the surest rise to the surest fall, and tests both ends.
         min_size, max_size: Limits on the number of a set's genes that were tested.
         seed: For gseapy's sampling, and the order of genes that tie.
-        cores: Threads to use.
+        cores: Threads to use. By default, all that this process may use.
 
     Returns:
         A row for each cell type, contrast and set: `size`, `score`, `normalized_score`, `p_value`, `q_value`
         (within the type and contrast), the `leading_genes` (joined by ";") and their `median_log2_fc`.
     """
     require_choice("rank_by", rank_by, ["p_value", "signed"])
-    if cores < 1:
-        raise InputError(f"cores must be at least 1, not {cores}.")
+    cores = resolve_cores(cores)
     gseapy = import_extra("gseapy", "genesets")
     tables = []
     for keys, rows, members in _tested(_resolved_types(table), gene_sets, "p_value", min_size, max_size):
@@ -134,8 +134,7 @@ def over_representation(
         by ";") and their `median_log2_fc`.
     """
     require_choice("direction", direction, ["both", "up", "down"])
-    if not 0 < fdr < 1:
-        raise InputError(f"fdr must be between 0 and 1, not {fdr}.")
+    require_probability("fdr", fdr)
     if "q_value" in table and table["q_value"].max() <= fdr:
         raise InputError(
             "Every gene in the table is a discovery, so there is no background. Pass all the rows of "

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_cts.analysis.restore import fitted_genes, map_genes, read_draws
+from bayes_cts.analysis.restore import fitted_genes, read_draws
 from bayes_cts.errors import InputError, examples
+from bayes_cts.inference.blocks import map_genes
 from bayes_cts.inference.compile import CompiledModel, GeneData
 from bayes_cts.models.base import Model
 
@@ -22,16 +23,6 @@ def require_model(model: Any) -> None:
             f"This needs a model, such as cts.BMIND(study), not {type(model).__name__}. "
             "cts.model_of(idata) gives the model of a result."
         )
-
-
-def require_count(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
-def require_probability(name: str, value: float) -> None:
-    if not 0 < value < 1:
-        raise InputError(f"{name} must lie between 0 and 1, not {value!r}.")
 
 
 def drawn_genes(idata: xr.DataTree, genes: Genes) -> pd.Index:
@@ -56,7 +47,6 @@ def fittable_genes(model: Model, genes: Genes) -> pd.Index:
 
 def spread_over_levels(model: Model, genes: pd.Index, most: int) -> pd.Index:
     """At most this many of `genes`, spread evenly over expression level."""
-
     return model.genes[np.unique(model.representative_genes(model.genes.isin(genes), most))]
 
 

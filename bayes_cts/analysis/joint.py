@@ -11,8 +11,9 @@ from scipy import stats
 
 from bayes_cts.analysis.contrasts import contrasts_of
 from bayes_cts.analysis.fdr import q_values
-from bayes_cts.analysis.restore import fitted_genes, genes_of, map_genes
+from bayes_cts.analysis.restore import fitted_genes, genes_of
 from bayes_cts.data.design import Levels
+from bayes_cts.inference.blocks import map_genes
 from bayes_cts.inference.compile import CompiledModel, GeneData
 from bayes_cts.inference.rays import find_origin
 

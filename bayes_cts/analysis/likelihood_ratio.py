@@ -1,14 +1,13 @@
 """CARseq as published: maximum likelihood, a likelihood-ratio test, and shrunken fold changes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
 from scipy import stats
-from threadpoolctl import threadpool_limits
 
 from bayes_cts.analysis.count_test import CountTest, GeneFit
 from bayes_cts.analysis.fdr import add_q_values
@@ -16,10 +15,9 @@ from bayes_cts.analysis.long_table import INTERVAL, long_table, term_formula
 from bayes_cts.data.design import Design, require_identified
 from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError, require_choice
-from bayes_cts.inference.blocks import resolve_cores
+from bayes_cts.inference.blocks import map_genes
 
 _GENES_FOR_PRIOR = 500
-_BLOCK = 50
 
 
 def likelihood_ratio_test(
@@ -47,7 +45,7 @@ def likelihood_ratio_test(
         prior_sd: The sd of the prior that shrinks the log2 fold changes. By default it is learned.
         conventions: "calibrated", or "r" for the R package's dispersion, chi-square test and standard errors.
         q_method: "carseq" or "bh"; see `q_values`.
-        cores: The number of threads. By default, all that this process may use.
+        cores: By default, all that this process may use.
 
     Returns:
         A row for each `gene`, `cell_type` and `contrast`: the shrunken `log2_fc` with `sd`, `lower` and
@@ -64,7 +62,6 @@ def likelihood_ratio_test(
         )
     if prior_sd is not None and not 0 < prior_sd < np.inf:
         raise InputError(f"prior_sd must be a positive number, not {prior_sd!r}.")
-    cores = resolve_cores(cores)
     layout = _Layout.of(study, term, bulk_effects, levels, fit_depth)
     # Levels are fitted at the typical depth, so that its unit has no bearing on bounds and priors.
     unit = float(np.exp(np.log(study.depth).mean()))
@@ -78,7 +75,8 @@ def likelihood_ratio_test(
     )
     chosen = study.select(genes=genes)
     counts = chosen.bulk.to_numpy(dtype=float)
-    fits = _each(test.fit, counts, cores)
+    each = partial(map_genes, arguments=zip, cores=cores, progress=None)
+    fits = each(test.fit, counts)
 
     if prior_sd is None:
         # The whole study's genes set the prior, so that a gene's result does not depend on `genes`.
@@ -86,8 +84,9 @@ def likelihood_ratio_test(
         if test.as_r or genes is None:
             prior_sd = _learn_prior_sd(fits if test.as_r else fits[sampled])
         else:
-            prior_sd = _learn_prior_sd(_each(test.fit, study.bulk.to_numpy(dtype=float)[sampled], cores))
-    shrunken = _each(lambda row: test.shrink(*row, prior_sd * np.log(2)), zip(counts, fits), cores)
+            prior_sd = _learn_prior_sd(each(test.fit, study.bulk.to_numpy(dtype=float)[sampled]))
+    shrink = partial(test.shrink, prior_sd=prior_sd * np.log(2))
+    shrunken = each(shrink, list(zip(counts, fits)), arguments=list)
 
     table = _tabulate(chosen, layout, fits, np.array(shrunken) / np.log(2), unit, test.as_r)
     table["q_value"] = add_q_values(table, q_method)["q_value"]
@@ -130,14 +129,6 @@ class _Layout:
             pairs[label] = (int(by_group.argmax()), int(by_group.argmin()))
         others = cell.matrix > 0
         return cls(np.column_stack([~others.any(1), others]).astype(float), pairs, bulk)
-
-
-def _each(function: Callable[[Any], Any], rows: Iterable[Any], cores: int) -> list[Any]:
-    rows = list(rows)
-    blocks = (rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK))
-    with threadpool_limits(1):
-        run = Parallel(cores, require="sharedmem")
-        return [result for block in run(delayed(list)(map(function, b)) for b in blocks) for result in block]
 
 
 def _learn_prior_sd(fits: list[GeneFit]) -> float:

@@ -11,17 +11,10 @@ import xarray as xr
 from scipy import stats
 
 from bayes_cts.analysis.differential import differential
-from bayes_cts.analysis.evaluation import (
-    Genes,
-    fittable_genes,
-    require_count,
-    require_model,
-    require_probability,
-    spread_over_levels,
-)
+from bayes_cts.analysis.evaluation import Genes, fittable_genes, require_model, spread_over_levels
 from bayes_cts.analysis.record import Record
 from bayes_cts.analysis.restore import model_of
-from bayes_cts.errors import InputError, require_choice
+from bayes_cts.errors import InputError, require_choice, require_count, require_probability
 from bayes_cts.inference.model import FitWarning
 from bayes_cts.models.base import Model
 

@@ -10,9 +10,8 @@ import pandas as pd
 from bayes_cts.analysis.contrasts import Contrasts
 from bayes_cts.analysis.dependence import gene_correlation
 from bayes_cts.analysis.patterns import SIZES, Evidence, change_patterns, weigh_patterns
-from bayes_cts.analysis.restore import map_genes
 from bayes_cts.errors import InputError
-from bayes_cts.inference.blocks import single_threaded_blas
+from bayes_cts.inference.blocks import map_genes, single_threaded_blas
 from bayes_cts.models.base import Model
 
 # Each of these leans toward fewer changes wherever the data cannot decide.

@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from bayes_cts.analysis.evaluation import require_count, require_probability
 from bayes_cts.data.display import announce
 from bayes_cts.data.fractions import align_fractions, read_fractions
 from bayes_cts.data.study import Study
 from bayes_cts.data.tables import TableSource
-from bayes_cts.errors import InputError
+from bayes_cts.errors import InputError, require_count, require_probability
 
 _GENES, _MOST_ROWS = 256, 200
 _TYPICAL_NOISE = 0.3

@@ -16,14 +16,14 @@ from bayes_cts.analysis.evaluation import (
     fittable_genes,
     map_draws,
     outcome_of,
-    require_count,
     require_model,
     require_no_potential,
     spread_over_levels,
 )
 from bayes_cts.analysis.record import Record
-from bayes_cts.analysis.restore import map_genes, model_of
-from bayes_cts.errors import examples
+from bayes_cts.analysis.restore import model_of
+from bayes_cts.errors import examples, require_count
+from bayes_cts.inference.blocks import map_genes
 from bayes_cts.inference.compile import CompiledModel, GeneData
 from bayes_cts.inference.gene import gene_rng
 from bayes_cts.models.base import Model

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bayes_cts.analysis.evaluation import require_probability
 from bayes_cts.analysis.record import Record
 from bayes_cts.data.design import Design, mixture_design
 from bayes_cts.data.study import Study
-from bayes_cts.errors import InputError
+from bayes_cts.errors import InputError, require_probability
 from bayes_cts.models.base import Model
 
 # A share's sd over the largest that its mean allows. The CARseq paper's cortex has 0.11.

@@ -1,7 +1,6 @@
 """From a result back to its study, its model and each gene's draws."""
 
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import xarray as xr
 from bayes_cts.data.reference import Reference
 from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError, examples
-from bayes_cts.inference.blocks import Task, block_slices, map_blocks, resolve_cores
 from bayes_cts.inference.model import select_genes
 from bayes_cts.inference.result import STATUS, record_of, require_result
 
@@ -90,36 +88,3 @@ def read_draws(
         }
         for g in range(len(genes))
     ]
-
-
-def map_genes(
-    task: Task,
-    genes: pd.Index,
-    arguments: Callable[[pd.Index], Iterable[tuple[Any, ...]]],
-    *,
-    cores: int | None,
-    progress: str | None,
-) -> list[Any]:
-    """`task(*arguments of a gene)` for each gene, in order, with the fit's own blocks and progress bar."""
-    results: list[Any] = [None] * len(genes)
-    run = map_blocks(
-        _IgnoringStop(task),
-        block_slices(len(genes)),
-        lambda block: list(arguments(genes[block])),
-        cores=resolve_cores(cores),
-        progress=progress,
-    )
-    with closing(run):
-        for block, values in run:
-            results[block] = values
-    return results
-
-
-class _IgnoringStop:
-    """An analysis takes milliseconds a gene, so stopping between genes is soon enough."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self._task(*arguments[:-1])

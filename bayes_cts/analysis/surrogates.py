@@ -14,6 +14,7 @@ from bayes_cts.data.design import Design, row_products
 from bayes_cts.data.display import announce
 from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError
+from bayes_cts.inference.blocks import resolve_cores
 
 _MOST_GENES, _FEWEST_GENES = 5000, 50
 _PERMUTATIONS = 19  # a factor that beats them all has p = 0.05
@@ -26,7 +27,7 @@ def surrogate_variables(
     covariates: str | None = None,
     n: int | None = None,
     seed: int | None = 0,
-    cores: int = 1,
+    cores: int | None = None,
 ) -> pd.DataFrame:
     """Estimate hidden covariates, for `study.assign(table)` and then `bulk_effects="~ SV1 + SV2"`.
 
@@ -61,7 +62,7 @@ def surrogate_variables(
     if n is not None and (not isinstance(n, int | np.integer) or not 0 <= n <= df - 2):
         raise InputError(f"n must be a whole number from 0 to {df - 2} with these samples, not {n!r}.")
 
-    with threadpool_limits(cores):
+    with threadpool_limits(resolve_cores(cores)):
         values = _without_composition(study, explained)
         residual = _remove(values, explained)
         spread = np.linalg.norm(residual, axis=1, keepdims=True)

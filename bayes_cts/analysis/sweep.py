@@ -9,9 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from bayes_cts.analysis.differential import differential
-from bayes_cts.analysis.evaluation import Genes, fittable_genes, require_model, require_probability
+from bayes_cts.analysis.evaluation import Genes, fittable_genes, require_model
 from bayes_cts.analysis.record import Record
-from bayes_cts.errors import InputError, examples
+from bayes_cts.errors import InputError, examples, require_probability
 from bayes_cts.models.base import Model
 
 AS_GIVEN = "as given"

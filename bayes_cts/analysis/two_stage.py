@@ -11,6 +11,7 @@ from bayes_cts.analysis.linear_test import least_squares, regressed_values
 from bayes_cts.analysis.long_table import long_table, term_formula
 from bayes_cts.analysis.restore import model_of, study_of
 from bayes_cts.data.design import Design, row_products
+from bayes_cts.data.samples import subject_codes, subject_means
 from bayes_cts.data.study import Study
 from bayes_cts.errors import InputError, examples, require_choice
 
@@ -196,12 +197,8 @@ def _interaction_p(
 
 def _subject_means(samples: pd.DataFrame, subject: str | None, tested: Design) -> np.ndarray:
     """The unit x sample weights that make each subject count once."""
-    if subject is None:
-        return np.eye(len(samples))
-    require_choice("subject", subject, samples.columns)
-    codes, names = pd.factorize(samples[subject])
-    members = codes == np.arange(len(names))[:, None]
-    average = members / members.sum(1, keepdims=True)
+    codes = subject_codes(samples, subject)
+    average = subject_means(codes)
     if (varies := ~np.isclose((average @ tested.matrix)[codes], tested.matrix).all(1)).any():
         raise InputError(
             f"The term varies within the subjects {examples(samples[subject][varies].unique())}, "

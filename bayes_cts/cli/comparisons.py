@@ -53,10 +53,8 @@ def checked_gene_sets(options: GeneSetOptions, genes: Iterable[str]) -> dict[str
 
 
 def enriched(table: Any, sets: Any, options: GeneSetOptions, seed: int | None, cores: int | None) -> Any:
-    from bayes_cts.inference.blocks import resolve_cores
-
     settings = given(min_size=options.min_size, max_size=options.max_size, rank_by=options.rank_by, seed=seed)
-    return cts.enrichment(table, sets, cores=resolve_cores(cores), **settings)
+    return cts.enrichment(table, sets, cores=cores, **settings)
 
 
 def read_long_table(path: Any, what: str) -> Any:

@@ -18,6 +18,19 @@ def summary_html(title: str, rows: Mapping[str, str], notes: Iterable[str]) -> s
     return f"<div><strong>{escape(title)}</strong><table>{cells}</table></div>"
 
 
+class Summarised:
+    """Prints as its `_summary`: a title, labelled rows, and notes."""
+
+    def _summary(self) -> tuple[str, Mapping[str, str], Iterable[str]]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return summary_text(*self._summary())
+
+    def _repr_html_(self) -> str:
+        return summary_html(*self._summary())
+
+
 def announce(notes: Iterable[str]) -> None:
     """Show what was repaired as it happens, since not everyone prints the object."""
     for note in notes:

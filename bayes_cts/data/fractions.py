@@ -123,15 +123,16 @@ def values_by_name(source: Any, names: pd.Index, what: str, kind: str, notes: li
     return table.to_numpy()[rows, 0]
 
 
-def shares_of_rna(fractions: pd.DataFrame, cell_sizes: Any, notes: list[str]) -> pd.DataFrame:
-    """Convert shares of cells to shares of RNA."""
-    sizes = values_by_name(cell_sizes, fractions.columns, "cell_sizes", "cell types", notes)
+def checked_cell_sizes(source: Any, cell_types: pd.Index, notes: list[str]) -> np.ndarray:
+    sizes = values_by_name(source, cell_types, "cell_sizes", "cell types", notes)
     if (bad := ~(np.isfinite(sizes) & (sizes > 0))).any():
-        raise InputError(
-            f"cell_sizes must be positive numbers, but are not for {examples(fractions.columns[bad])}."
-        )
+        raise InputError(f"cell_sizes must be positive numbers, but are not for {examples(cell_types[bad])}.")
+    return sizes
+
+
+def shares_of_rna(fractions: pd.DataFrame, cell_sizes: Any, notes: list[str]) -> pd.DataFrame:
+    rna = fractions * checked_cell_sizes(cell_sizes, fractions.columns, notes)
     notes.append("Converted the fractions from shares of cells to shares of RNA with the given cell sizes.")
-    rna = fractions * sizes
     return rna.div(rna.sum(axis=1), axis=0)
 
 

@@ -13,7 +13,7 @@ import xarray as xr
 from bayes_cts.data.bulk import read_bulk
 from bayes_cts.data.cells import CellSums, sum_cells
 from bayes_cts.data.covariance import donor_covariance
-from bayes_cts.data.display import announce, summary_html, summary_text
+from bayes_cts.data.display import Summarised, announce
 from bayes_cts.data.given_covariance import read_covariance
 from bayes_cts.data.labels import merge_notes, merged_names
 from bayes_cts.data.tables import TableSource
@@ -23,7 +23,7 @@ from bayes_cts.errors import InputError, examples
 FORMAT_VERSION = 1
 
 
-class Reference:
+class Reference(Summarised):
     """Each gene's mean in each cell type, and its covariance over donors, in log2(CPM + 1).
 
     Args:
@@ -238,7 +238,7 @@ class Reference:
         rows = {"Cell types": ", ".join(self.cell_types), "Unit": "log2(CPM + 1)"}
         if self.donor_cells is not None:
             rows["Cell types"] = ", ".join(
-                f"{name} ({n:,} cells)" for name, n in self.donor_cells.sum().items()
+                f"{name} ({n:,} cell{'s' * (n != 1)})" for name, n in self.donor_cells.sum().items()
             )
         given = "none" if self.covariance is None else "as given"
         rows["Covariance"] = given if self.n_donors is None else f"over {self.n_donors} donors, shrunk"
@@ -247,12 +247,6 @@ class Reference:
                 f"{name} ({c.n_donors} donors)" for name, c in self.conditions.items()
             )
         return f"Reference: {len(self.genes):,} genes x {len(self.cell_types)} cell types", rows, self.notes
-
-    def __repr__(self) -> str:
-        return summary_text(*self._summary())
-
-    def _repr_html_(self) -> str:
-        return summary_html(*self._summary())
 
 
 _DIMS = {

@@ -12,7 +12,7 @@ import pandas as pd
 from bayes_cts.data.labels import folded, match_names, pair_names, require_unique
 from bayes_cts.data.numbers import MISSING
 from bayes_cts.data.tables import TableSource, read_table, text_columns
-from bayes_cts.errors import InputError, examples
+from bayes_cts.errors import InputError, examples, require_choice
 
 
 def align_samples(source: TableSource, obs: pd.Index, notes: list[str]) -> pd.DataFrame:
@@ -65,6 +65,27 @@ def _tidy_text(column: pd.Series, missing: tuple[str, ...], notes: list[str]) ->
 
 def _style(level: str) -> tuple[bool, bool, bool]:
     return level.islower(), level.isupper(), level.isascii()
+
+
+def subject_codes(samples: pd.DataFrame, subject: str | None) -> np.ndarray:
+    """Each sample's subject as 0, 1, ... Without a `subject` column, every sample is its own."""
+    if subject is None:
+        return np.arange(len(samples))
+    require_choice("subject", subject, samples.columns)
+    codes, _ = pd.factorize(samples[subject])
+    if (codes < 0).any():
+        raise InputError(
+            f"{subject!r} is missing for {examples(samples.index[codes < 0])}. Give each a subject."
+        )
+    if codes.max() == 0:
+        raise InputError(f"All samples have the same {subject!r}. Name the column that tells subjects apart.")
+    return codes
+
+
+def subject_means(codes: np.ndarray) -> np.ndarray:
+    """The subject x sample weights that average each subject's samples."""
+    members = codes == np.arange(codes.max() + 1)[:, None]
+    return members / members.sum(1, keepdims=True)
 
 
 def samples_to_json(samples: pd.DataFrame) -> str:

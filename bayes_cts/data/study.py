@@ -10,7 +10,7 @@ import xarray as xr
 
 from bayes_cts.data.bulk import bulk_annotations, read_bulk
 from bayes_cts.data.depth import resolve_depth
-from bayes_cts.data.display import announce, summary_html, summary_text
+from bayes_cts.data.display import Summarised, announce
 from bayes_cts.data.fractions import (
     EstimatedFractions,
     align_error,
@@ -26,7 +26,7 @@ from bayes_cts.data.tables import TableSource
 from bayes_cts.errors import InputError, examples, require_choice
 
 
-class Study:
+class Study(Summarised):
     """Bulk expression with each sample's cell-type fractions and annotations.
 
     Args:
@@ -283,12 +283,6 @@ class Study:
         if self.fraction_error is not None:
             rows["Error of fractions"] = f"median sd {np.median(self.fraction_error):.2g} (natural log)"
         return title, rows, self.notes
-
-    def __repr__(self) -> str:
-        return summary_text(*self._summary())
-
-    def _repr_html_(self) -> str:
-        return summary_html(*self._summary())
 
 
 _DIMS = {

@@ -10,8 +10,8 @@ import pandas as pd
 from joblib import Parallel, delayed
 from threadpoolctl import threadpool_limits
 
-from bayes_cts.data.display import announce, summary_html, summary_text
-from bayes_cts.data.fractions import values_by_name
+from bayes_cts.data.display import Summarised, announce
+from bayes_cts.data.fractions import checked_cell_sizes
 from bayes_cts.data.labels import as_labels, match_names
 from bayes_cts.data.reference import Reference
 from bayes_cts.errors import InputError, examples, require_choice
@@ -31,13 +31,14 @@ from bayes_cts.fractions.signature import (
 )
 from bayes_cts.fractions.svr import fit_svr
 from bayes_cts.fractions.uncertainty import log_error, split_markers
+from bayes_cts.inference.blocks import resolve_cores
 
 METHODS = ("icedt", "nnls", "svr", "bisque")
 _SPLITS = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class FractionEstimate:
+class FractionEstimate(Summarised):
     """Estimated fractions, which `Study` takes whole.
 
     Attributes:
@@ -70,12 +71,6 @@ class FractionEstimate:
         }
         return "Fractions: {:,} samples x {} cell types".format(*self.fractions.shape), rows, self.notes
 
-    def __repr__(self) -> str:
-        return summary_text(*self._summary())
-
-    def _repr_html_(self) -> str:
-        return summary_html(*self._summary())
-
 
 @dataclass(frozen=True)
 class _Group:
@@ -99,7 +94,7 @@ def estimate_fractions(
     paired: pd.Series | Mapping[Any, Any] | None = None,
     same_units: bool = False,
     seed: int | None = 0,
-    cores: int = 1,
+    cores: int | None = None,
 ) -> FractionEstimate:
     """Estimate each sample's cell-type fractions, with their error and the quality of the fit.
 
@@ -116,13 +111,12 @@ def estimate_fractions(
         paired: The reference's donor for each sample that has one. Bisque learns from these pairs.
         same_units: For "icedt": the bulk and the signature are in the same units, as R assumes.
         seed: For the splits of the markers that give the error. The fractions do not depend on it.
-        cores: Threads to use. They mainly help "svr".
+        cores: Threads for "svr"; by default, all that this process may use.
     """
     require_choice("method", method, METHODS)
     if same_units and method != "icedt":
         raise InputError(f"same_units applies only to method='icedt', not {method!r}.")
-    if cores < 1:
-        raise InputError(f"cores must be at least 1, not {cores}.")
+    cores = resolve_cores(cores)
     notes: list[str] = []
     values = read_linear_bulk(bulk, scale, notes)
     if not isinstance(reference, Reference):
@@ -150,7 +144,9 @@ def estimate_fractions(
         for group in groups:
             part = values.loc[chosen.index].iloc[:, group.rows]
             fit = _estimator(method, group, part, None if paired is None else donors, same_units, notes)
-            found = Parallel(cores, prefer="threads")(delayed(fit)(mask) for mask in [None, *masks])
+            # The other methods spend their time in Python, where threads only queue.
+            threads = Parallel(cores if method == "svr" else 1, prefer="threads")
+            found = threads(delayed(fit)(mask) for mask in [None, *masks])
             shares[group.rows], halves[:, group.rows] = found[0], found[1:]
             if group.signature.cell_sizes is not None:
                 sizes[group.rows] = group.signature.cell_sizes
@@ -162,7 +158,7 @@ def estimate_fractions(
         quality = _check_fit(values, groups, chosen.index, shares, method == "icedt", notes)
 
     if cell_sizes is not None:
-        sizes = _given_sizes(cell_sizes, types, notes)
+        sizes = checked_cell_sizes(cell_sizes, types, notes)
     if (absent := shares.max(0) < 1e-3).any():
         notes.append(
             f"The cell types {examples(types[absent])} are below 0.1% in every sample, so their expression "
@@ -281,10 +277,3 @@ def _check_fit(
         bulk.index, unexplained_groups(values, best, highest)
     )
     return fit_quality(values[at], fitted).set_axis(bulk.columns).assign(poor_fit=quality["poor_fit"])
-
-
-def _given_sizes(cell_sizes: Any, types: pd.Index, notes: list[str]) -> np.ndarray:
-    sizes = values_by_name(cell_sizes, types, "cell_sizes", "cell types", notes)
-    if (bad := ~(np.isfinite(sizes) & (sizes > 0))).any():
-        raise InputError(f"cell_sizes must be positive numbers, but are not for {examples(types[bad])}.")
-    return sizes

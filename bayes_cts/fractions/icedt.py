@@ -90,7 +90,14 @@ def _scoring_target(
     if same_units:
         spare = 1 - n_types * FLOOR
         return FLOOR + spare * np.array([simplex_least_squares(a * spare, b) for a, b in zip(upper, targets)])
-    return FLOOR + np.array([nnls(a, b)[0] for a, b in zip(upper, targets)])
+    # Most samples end with the same types at the floor as before, which one batch of equations confirms.
+    free, pull = shares > 1.001 * FLOOR, np.matvec(lower, targets)
+    system = np.where(free[:, None] & free[..., None], information + ridge, np.eye(n_types))
+    best = np.linalg.solve(system, (pull * free)[..., None])[..., 0]
+    wrong = np.where(free, best < 0, pull > np.matvec(information, best)).any(1)
+    for sample in np.flatnonzero(wrong):
+        best[sample] = nnls(upper[sample], targets[sample])[0]
+    return FLOOR + best
 
 
 def _variance(residual: np.ndarray, weights: np.ndarray) -> np.ndarray:

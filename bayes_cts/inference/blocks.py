@@ -71,6 +71,39 @@ def map_blocks(
             advance(len(values))
 
 
+def map_genes(
+    task: Task,
+    genes: Any,
+    arguments: Callable[[Any], Iterable[tuple[Any, ...]]],
+    *,
+    cores: int | None,
+    progress: str | None,
+) -> list[Any]:
+    """`task(*arguments of a gene)` for each gene, in order, with the fit's own blocks and progress bar."""
+    results: list[Any] = [None] * len(genes)
+    run = map_blocks(
+        _IgnoringStop(task),
+        block_slices(len(genes)),
+        lambda block: list(arguments(genes[block])),
+        cores=resolve_cores(cores),
+        progress=progress,
+    )
+    with closing(run):
+        for block, values in run:
+            results[block] = values
+    return results
+
+
+class _IgnoringStop:
+    """An analysis takes milliseconds a gene, so stopping between genes is soon enough."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._task(*arguments[:-1])
+
+
 def _run_block(
     task: Task, block: slice, arguments: list[tuple[Any, ...]], stop: threading.Event | None = None
 ) -> tuple[slice, list[Any]]:

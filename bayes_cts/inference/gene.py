@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_cts.errors import InputError, require_choice
+from bayes_cts.errors import require_choice, require_count, require_probability
 from bayes_cts.inference import convergence, nuts
 from bayes_cts.inference.compile import CompiledModel, GeneData
 from bayes_cts.inference.laplace import Laplace
@@ -37,12 +37,9 @@ class Settings:
     def __post_init__(self) -> None:
         require_choice("method", self.method, ["nuts", "laplace"])
         for name, least in {"seed": 0, "chains": 2, "draws": 10, "tune": 10}.items():
-            value = getattr(self, name)
-            if not isinstance(value, int | np.integer) or value < least:
-                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-            object.__setattr__(self, name, int(value))
-        if not 0 < self.target_accept < 1:
-            raise InputError(f"target_accept must lie between 0 and 1, not {self.target_accept!r}.")
+            require_count(name, getattr(self, name), least)
+            object.__setattr__(self, name, int(getattr(self, name)))
+        require_probability("target_accept", self.target_accept)
 
 
 def gene_rng(seed: int, gene: str) -> np.random.Generator:

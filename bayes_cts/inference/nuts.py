@@ -26,7 +26,7 @@ STATISTICS = {
     "tree_depth": "depth",
 }
 # The right step for a unit normal is known, so a short warm-up need not search far for it.
-_STEP_SIZES = {"initial_step": 0.5, "max_step_size": 0.65}
+_STEP_SIZES: dict[str, Any] = {"initial_step": 0.5, "max_step_size": 0.65}
 
 
 @dataclass(frozen=True)

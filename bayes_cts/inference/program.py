@@ -92,7 +92,7 @@ class Program:
             entry, cache=graph_key is not None, no_cpython_wrapper=True, pipeline_class=native.SelfContained
         )
         # Not a cfunc, which lets go of the Python objects through which a cached graph finds BLAS.
-        self._entry = CompileResultWAP(compiler.get_compile_result(native.ENTRY_SIGNATURE))
+        self._entry: Any = CompileResultWAP(compiler.get_compile_result(native.ENTRY_SIGNATURE))
 
     def bind(self, shapes: Shapes, values: Mapping[str, Any]) -> Call:
         """`shapes` are those of the parameters, in order."""

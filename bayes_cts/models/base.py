@@ -12,8 +12,9 @@ import xarray as xr
 
 from bayes_cts.data.design import Design, require_identified
 from bayes_cts.data.reference import Reference
+from bayes_cts.data.samples import subject_codes
 from bayes_cts.data.study import Study
-from bayes_cts.errors import InputError, examples, require_choice
+from bayes_cts.errors import InputError, require_choice
 from bayes_cts.inference.blocks import single_threaded_blas
 from bayes_cts.inference.compile import GeneData
 from bayes_cts.inference.gene import SkipGeneError, Summarise
@@ -102,7 +103,7 @@ class Model(GeneModel):
         self.cell_design = Design(cell_effects, study.samples, name="cell_effects", baseline=baseline)
         self.bulk_design = Design(bulk_effects, study.samples, name="bulk_effects", baseline=baseline)
         require_identified(study.fractions, self.cell_design, self.bulk_design)
-        self.subject_codes = _subject_codes(study.samples, subject)
+        self.subject_codes = subject_codes(study.samples, subject)
         factors = self.default_factors if factors is None else factors
         require_choice("factors", factors, ["auto", *range(MOST_FACTORS + 1)])
         self.factor_count = None if factors == "auto" else int(factors)
@@ -249,6 +250,10 @@ class Model(GeneModel):
         return {name: np.ascontiguousarray(array, dtype=float) for name, array in arrays.items()}
 
     @cached_property
+    def mean_shares(self) -> np.ndarray:
+        return self.measured_data["fractions"].mean(1)
+
+    @cached_property
     def skipped(self) -> np.ndarray:
         """Why each gene cannot be fitted, or ""."""
         given, present = self.study.bulk.to_numpy(), np.isfinite(self.values).sum(1)
@@ -365,17 +370,3 @@ class Model(GeneModel):
         if study.fraction_error is not None:
             rows["Fractions"] = "corrected for their error"
         return rows
-
-
-def _subject_codes(samples: pd.DataFrame, subject: str | None) -> np.ndarray:
-    if subject is None:
-        return np.arange(len(samples))
-    require_choice("subject", subject, samples.columns)
-    codes, _ = pd.factorize(samples[subject])
-    if (codes < 0).any():
-        raise InputError(
-            f"{subject!r} is missing for {examples(samples.index[codes < 0])}. Give each a subject."
-        )
-    if codes.max() == 0:
-        raise InputError(f"All samples have the same {subject!r}. Name the column that tells subjects apart.")
-    return codes

@@ -18,7 +18,7 @@ from bayes_cts.models import bmind_expression, parts
 from bayes_cts.models.alignment import AlignedReference, align, rescale
 from bayes_cts.models.base import Model
 from bayes_cts.models.data import Data
-from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
+from bayes_cts.models.distributions.gaussian import VectorNormal, covariance_of, whitener
 from bayes_cts.models.distributions.noise import NoiseTransform
 from bayes_cts.models.distributions.normal_mixture import NormalMixture, RepeatedNormalMixture
 from bayes_cts.models.priors import Prior
@@ -129,7 +129,7 @@ class BMIND(Model):
         if self.preset != "reference" or usable.sum() < _ENOUGH_GENES:
             return {}
         bulk, profile = self.mean_log2[usable], self.aligned.profile[usable]
-        shares = self.measured_data["fractions"].mean(1)
+        shares = self.mean_shares
         expected = np.log2(np.exp2(profile) @ shares)
         # The +1 inside both logs hides any factor among barely expressed genes.
         strong = bulk + expected >= np.median(bulk + expected)
@@ -160,7 +160,7 @@ class BMIND(Model):
     ) -> tuple[np.ndarray, np.ndarray, float]:
         """The prior's profile and covariance for a gene, and the variance of its shift."""
         values, types = data["values"], len(data["fractions"])
-        rough = np.eye(types) * values.var(ddof=1) / (self._mean_shares @ self._mean_shares)
+        rough = np.eye(types) * values.var(ddof=1) / (self.mean_shares @ self.mean_shares)
         if self.preset in ("rough", "noninformative") or not source.known[gene]:
             return np.full(types, values.mean()), rough * self.given_priors.get("covariance_scale", 1), 0.0
         covariance = rough if source.covariance is None else source.covariance[gene]
@@ -168,12 +168,8 @@ class BMIND(Model):
         return profile, self.priors["covariance_scale"] * covariance, self.priors["shift_sd"] ** 2
 
     @cached_property
-    def _mean_shares(self) -> np.ndarray:
-        return self.measured_data["fractions"].mean(1)
-
-    @cached_property
     def _effect_whitener(self) -> np.ndarray:
-        return np.kron(whitener(self.cell_design.prior_covariance), np.eye(len(self._mean_shares)))
+        return np.kron(whitener(self.cell_design.prior_covariance), np.eye(len(self.mean_shares)))
 
     def prior_data(self, gene: int, data: GeneData) -> dict[str, Any]:
         priors, variance = self.priors, data["values"].var(ddof=1)
@@ -196,7 +192,7 @@ class BMIND(Model):
         types, levels = len(found["profile"]), len(self._groups)
         mean = np.concatenate([found["profile"], found["effect_mean"].ravel()])
         covariance = np.zeros((len(mean), len(mean)))
-        covariance[types:, types:] = np.linalg.inv(found["effect_whitener"].T @ found["effect_whitener"])
+        covariance[types:, types:] = covariance_of(found["effect_whitener"])
 
         means, spreads = np.empty((levels, types)), np.zeros((levels, types, levels, types))
         for level, source in enumerate(self._groups):
@@ -220,7 +216,7 @@ class BMIND(Model):
         }
 
     def effect_covariance(self, data: GeneData) -> np.ndarray:
-        return np.linalg.inv(data["effect_whitener"].T @ data["effect_whitener"])
+        return covariance_of(data["effect_whitener"])
 
     def declare(self, data: Data) -> None:
         alpha = VectorNormal("alpha", data["profile"], data["alpha_whitener"], dims="cell_type")

@@ -14,7 +14,7 @@ from bayes_cts.inference.structure import Shear
 from bayes_cts.models import parts
 from bayes_cts.models.base import Model
 from bayes_cts.models.data import Data
-from bayes_cts.models.distributions.gaussian import VectorNormal, whitener
+from bayes_cts.models.distributions.gaussian import VectorNormal, covariance_of, whitener
 from bayes_cts.models.factors import FREE, LinearGenes
 from bayes_cts.models.learning import NormalLikelihoods, QuickFits
 from bayes_cts.models.priors import Prior
@@ -69,10 +69,6 @@ class CountModel(Model):
 
     def prior_sources(self) -> np.ndarray:
         return np.where(self.aligned.known, "reference", "learned")
-
-    @cached_property
-    def mean_shares(self) -> np.ndarray:
-        return self.measured_data["fractions"].mean(1)
 
     @cached_property
     def _levels(self) -> np.ndarray:
@@ -135,7 +131,7 @@ class CountModel(Model):
         }
 
     def effect_covariance(self, data: GeneData) -> np.ndarray:
-        return np.linalg.inv(data["effect_whitener"].T @ data["effect_whitener"])
+        return covariance_of(data["effect_whitener"])
 
     def shear(self, model: pm.Model) -> Shear | None:
         # A subclass may have declared these otherwise.

@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 
-from bayes_cts.analysis.evaluation import require_count, require_probability
-from bayes_cts.errors import InputError, examples, require_choice
+from bayes_cts.errors import InputError, examples, require_choice, require_count, require_probability
 from bayes_cts.plots.style import (
     DARK,
     GREY,

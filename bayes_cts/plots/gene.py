@@ -9,10 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from scipy.stats import gaussian_kde
 
-from bayes_cts.analysis.evaluation import require_probability
 from bayes_cts.analysis.one_gene import for_gene
 from bayes_cts.analysis.restore import fitted_genes, read_draws, study_of
-from bayes_cts.errors import InputError, require_choice
+from bayes_cts.errors import InputError, require_choice, require_probability
 from bayes_cts.inference.result import record_of
 from bayes_cts.plots.groups import Lanes, design_of, factor_of, split_samples, tested_column
 from bayes_cts.plots.style import (

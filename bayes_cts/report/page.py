@@ -14,13 +14,12 @@ import xarray as xr
 from bayes_cts import plots
 from bayes_cts.analysis.diagnostics import Overview, overview
 from bayes_cts.analysis.differential import differential
-from bayes_cts.analysis.evaluation import require_probability
 from bayes_cts.analysis.resolution import DesignCheck, check_design
 from bayes_cts.analysis.restore import fitted_genes, genes_of, model_of, study_of
 from bayes_cts.data.design import Design
 from bayes_cts.data.study import Study
 from bayes_cts.data.writing import replacing
-from bayes_cts.errors import InputError, examples
+from bayes_cts.errors import InputError, examples, require_probability
 from bayes_cts.inference.result import record_of, require_result
 from bayes_cts.models.base import Model
 from bayes_cts.plots.discoveries import require_columns

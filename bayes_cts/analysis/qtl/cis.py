@@ -10,17 +10,15 @@ import pandas as pd
 import xarray as xr
 
 from bayes_cts.analysis.fdr import add_q_values
+from bayes_cts.analysis.qtl.people import covariate_matrix, genotype_ids
 from bayes_cts.analysis.qtl.scan import gene_p_values, scan_gene
 from bayes_cts.analysis.restore import fitted_genes, genes_of, model_of, read_draws
-from bayes_cts.data.design import Design
-from bayes_cts.data.display import announce, summary_html, summary_text
+from bayes_cts.data.display import Summarised, announce
 from bayes_cts.data.genotypes import Genotypes, GenotypeSource, Regions, VariantFilter, carriers
-from bayes_cts.data.labels import as_labels, match_names, pair_names
 from bayes_cts.data.positions import read_gene_positions
-from bayes_cts.data.samples import align_samples
-from bayes_cts.data.tables import TableSource, read_table
-from bayes_cts.errors import InputError, examples, require_choice
-from bayes_cts.inference.blocks import map_blocks, resolve_cores
+from bayes_cts.data.tables import TableSource
+from bayes_cts.errors import InputError, examples
+from bayes_cts.inference.blocks import block_slices, map_blocks, resolve_cores
 
 _PARAMETERS = ("alpha", "gamma", "effect", "beta", "Sigma", "sigma2", "log_dispersion")
 _SPARE_PEOPLE = 10
@@ -34,7 +32,7 @@ type Rows = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, repr=False)
-class Eqtls:
+class Eqtls(Summarised):
     """The result of `eqtl`. `log2_fc` is the change for each copy of `allele`.
 
     Attributes:
@@ -62,12 +60,6 @@ class Eqtls:
             rows,
             self.notes,
         )
-
-    def __repr__(self) -> str:
-        return summary_text(*self._summary())
-
-    def _repr_html_(self) -> str:
-        return summary_html(*self._summary())
 
 
 def eqtl(
@@ -121,7 +113,7 @@ def eqtl(
     ids = genotype_ids(model, genotype_id)
     source = Genotypes(genotypes, ids.unique(), notes)
     person = ids.unique()[source.found].get_indexer(ids)
-    adjusted = _covariate_matrix(covariates, model.study.samples, ids, person >= 0)
+    adjusted = covariate_matrix(covariates, model.study.samples, ids, person >= 0)
     terms = len(types) * (2 + len(model.cell_design.columns)) + len(model.bulk_design.columns)
     least_people = terms + adjusted.shape[1] + _SPARE_PEOPLE
     if source.found.sum() < least_people:
@@ -135,6 +127,7 @@ def eqtl(
     status = status.where(chosen.isin(fitted_genes(idata)), "not fitted")
     regions = Regions(positions[status[positions.index] == "no variants"], int(window))
     keep = VariantFilter(min_maf, min_carriers, max_missing)
+    fits = _posterior_means(idata, status.index[status == "no variants"], names)
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         for gene, variants, dosages in source.windows(regions, keep):
@@ -143,10 +136,7 @@ def eqtl(
             if len(np.unique(present[present >= 0])) < least_people:
                 status[gene] = "too few samples"
                 continue
-            fit = {
-                name: draws.mean(0) for name, draws in read_draws(idata, pd.Index([gene]), names)[0].items()
-            }
-            inputs = data, fit, present, adjusted[data["kept"]]
+            inputs = data, fits[gene], present, adjusted[data["kept"]]
             settings = model.log2_per_unit, min_carriers, pair_threshold
             yield positions.loc[gene], inputs, variants, dosages, *settings
 
@@ -166,69 +156,19 @@ def eqtl(
     return _tables(results, status, types, (*notes, *late))
 
 
-def genotype_ids(model: Any, genotype_id: str | None) -> pd.Index:
-    """Whose genotypes each sample has. They must group the samples as the fit did."""
-    samples, column = model.study.samples, model.subject if genotype_id is None else genotype_id
-    if column is None:
-        return model.study.obs
-    require_choice("genotype_id", column, samples.columns)
-    subjects = pd.Series(model.subject_codes, samples.index)
-    # Someone with no id goes by a name that no genotype file has.
-    blank = "(no id) " + samples.index.to_series().groupby(subjects).transform("first")
-    ids = as_labels(
-        samples[column].astype(object).where(samples[column].notna(), blank), f"column {column!r}"
-    )
-    pairs = pd.DataFrame({"id": ids, "subject": model.subject_codes}).drop_duplicates()
-    if len(torn := pairs["id"][pairs["id"].duplicated() | pairs["subject"].duplicated()].unique()):
-        raise InputError(
-            f"The ids in {column!r}, such as {examples(torn, 3)}, do not group the samples as the fit did. "
-            f"Fit BMIND or CountMIND with subject={column!r}, so that each person counts once."
-        )
-    return ids
+def _posterior_means(idata: xr.DataTree, genes: pd.Index, names: list[str]) -> dict[str, Rows]:
+    """Read in the result's order and not the genome's, since a store holds genes in blocks."""
+    return {
+        gene: {name: values.mean(0) for name, values in draws.items()}
+        for block in block_slices(len(genes))
+        for gene, draws in zip(genes[block], read_draws(idata, genes[block], names))
+    }
 
 
 def _require_within(**settings: tuple[Any, float, float]) -> None:
     for name, (value, low, high) in settings.items():
         if not isinstance(value, int | float | np.number) or not low <= value <= high:
             raise InputError(f"{name} must be a number from {low:,} to {high:,}, not {value!r}.")
-
-
-def _covariate_matrix(covariates: Any, samples: pd.DataFrame, ids: pd.Index, used: np.ndarray) -> np.ndarray:
-    """Sample x column. Only the samples that have genotypes need values."""
-    if covariates is None:
-        return np.empty((len(samples), 0))
-    if isinstance(covariates, list | tuple):
-        covariates = "~ " + " + ".join(["1", *(f"`{name}`" for name in covariates)])
-    if (
-        isinstance(covariates, str)
-        and covariates.lstrip().startswith("~")
-        and not covariates.startswith("~/")
-    ):
-        formula, table = covariates, samples[used]
-    else:
-        table = _covariate_table(covariates, samples.index[used], ids[used])
-        formula = "~ " + " + ".join(["1", *(f"`{name}`" for name in table)])
-    columns = Design(formula, table, name="covariates").matrix
-    matrix = np.zeros((len(samples), columns.shape[1]))
-    matrix[used] = columns
-    return matrix
-
-
-def _covariate_table(source: TableSource, obs: pd.Index, ids: pd.Index) -> pd.DataFrame:
-    """Takes rows of samples or of people, PLINK's .eigenvec, and the QTL tools' covariate x sample layout."""
-
-    def matches(wanted: pd.Index, labels: pd.Index) -> float:
-        return float(np.mean(pair_names(wanted.unique(), labels.unique()) >= 0))
-
-    table = read_table(source, "the covariates", rows=ids.unique())
-    if max(matches(obs, table.columns), matches(ids, table.columns)) > 0.5:
-        table = table.T.infer_objects()
-    table = table.drop(columns=["FID", "#FID", "IID", "#IID"], errors="ignore")
-    wanted = obs if matches(obs, table.index) >= matches(ids, table.index) else ids
-    rows = match_names(
-        wanted.unique(), table.index, kind="samples", source="the study", target="the covariates"
-    )
-    return align_samples(table.iloc[rows[wanted.unique().get_indexer(wanted)]].set_axis(obs), obs, [])
 
 
 def _test_gene(

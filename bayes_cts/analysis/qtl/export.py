@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from bayes_cts.analysis.expression import expression
-from bayes_cts.analysis.qtl.cis import genotype_ids
+from bayes_cts.analysis.qtl.people import genotype_ids
 from bayes_cts.analysis.restore import fitted_genes, model_of
 from bayes_cts.data.display import announce
 from bayes_cts.data.positions import read_gene_positions

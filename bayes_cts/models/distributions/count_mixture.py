@@ -193,7 +193,7 @@ class _CountMixtureRV(FusedRV):
     ) -> Array:  # fmt: skip
         levels, count = gamma[:, None] + effect.reshape(-1, gamma.size).T @ cell_design, log_depth.size
         if covariance is not None and subject is not None:
-            levels = levels + subject_deviations(rng, covariance, count, subject if subject.size else None)
+            levels += subject_deviations(rng, covariance, subject if subject.size else np.arange(count))
             levels -= covariance.diagonal()[:, None] / 2
         mean = np.exp(log_depth + beta @ bulk_design) * (fractions * np.exp(levels)).sum(0)
         dispersion = np.exp(log_dispersion) + LEAST_DISPERSION

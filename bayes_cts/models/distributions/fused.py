@@ -158,9 +158,11 @@ class FusedRV(RandomVariable):
 
     def rng_fn(self, rng: np.random.Generator, *arguments: Any, **_options: Any) -> np.ndarray:
         *parameters, size = arguments
-        core = [np.reshape(p, np.shape(p)[np.ndim(p) - n :]) for p, n in zip(parameters, self.ndims_params)]
-        draws = np.array([self.draw(rng, *core) for _ in np.ndindex(size or ())])
-        return draws.reshape(*(size or ()), *draws.shape[1:])
+        core = [p.reshape(p.shape[p.ndim - n :]) for p, n in zip(parameters, self.ndims_params)]
+        if not size:
+            return self.draw(rng, *core)
+        draws = np.array([self.draw(rng, *core) for _ in np.ndindex(size)])
+        return draws.reshape(*size, *draws.shape[1:])
 
 
 class FusedDistribution(pm.distributions.Continuous):

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from scipy.linalg import solve_triangular
 
 from bayes_cts.inference.native import add_combination, dot, inner, kernel
 from bayes_cts.models.distributions.covariance import invert
@@ -16,6 +15,10 @@ from bayes_cts.models.distributions.simd import LOG_2PI, log
 def whitener(covariance: np.ndarray) -> np.ndarray:
     """The lower-triangular W with `W @ covariance @ W.T = I`."""
     return np.tril(np.linalg.inv(np.linalg.cholesky(covariance)))
+
+
+def covariance_of(whiten: np.ndarray) -> np.ndarray:
+    return np.linalg.inv(whiten.T @ whiten)
 
 
 @inner
@@ -75,7 +78,7 @@ def correlated_rows(
 class _NormalRV(FusedRV):
     @staticmethod
     def draw(rng: np.random.Generator, mean: np.ndarray, whiten: np.ndarray) -> np.ndarray:
-        return mean + solve_triangular(whiten, rng.normal(size=mean.size), lower=True).reshape(mean.shape)
+        return mean + np.linalg.solve(whiten, rng.normal(size=mean.size)).reshape(mean.shape)
 
     @staticmethod
     def start(mean: Any, _whiten: Any) -> Any:
@@ -105,7 +108,7 @@ class _CorrelatedRowsRV(FusedRV):
     @staticmethod
     def draw(rng: np.random.Generator, whiten: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         rows = rng.multivariate_normal(np.zeros(len(covariance)), covariance, len(whiten))
-        return solve_triangular(whiten, rows, lower=True)
+        return np.linalg.solve(whiten, rows)
 
     @staticmethod
     def start(whiten: Any, covariance: Any) -> Any:

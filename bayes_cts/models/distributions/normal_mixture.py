@@ -179,12 +179,11 @@ def repeated_normal_mixture(
     return logp, d_alpha, d_effect, inner_products(bulk_design, d_mean), d_covariance, d_noise
 
 
-def subject_deviations(
-    rng: np.random.Generator, covariance: Array, samples: int, subject: Array | None
-) -> Array:
+def subject_deviations(rng: np.random.Generator, covariance: Array, subject: Array) -> Array:
     """A draw of u, as type x sample."""
-    units = np.arange(samples) if subject is None else subject.astype(int)
-    return rng.multivariate_normal(np.zeros(len(covariance)), covariance, units.max() + 1)[units].T
+    codes = subject.astype(int)
+    units = rng.standard_normal((len(covariance), codes.max() + 1))
+    return (np.linalg.cholesky(covariance) @ units).take(codes, 1)
 
 
 _WRT = {"alpha": 1, "effect": 2, "beta": 1, "covariance": 2, "noise": 0}
@@ -203,12 +202,13 @@ class _NormalMixtureRV(FusedRV):
         rng: np.random.Generator, alpha: Array, effect: Array, beta: Array, covariance: Array, noise: float,
         fractions: Array, cell_design: Array, bulk_design: Array, subject: Array | None = None,
     ) -> Array:  # fmt: skip
-        levels = (
-            alpha[:, None]
-            + effect.reshape(-1, alpha.size).T @ cell_design
-            + subject_deviations(rng, covariance, fractions.shape[1], subject)
-        )
-        return rng.normal((fractions * levels).sum(0) + beta @ bulk_design, np.sqrt(noise))
+        levels, variance = alpha[:, None] + effect.reshape(-1, alpha.size).T @ cell_design, noise
+        if subject is None:
+            variance = noise + (covariance @ fractions * fractions).sum(0)
+        else:
+            levels += subject_deviations(rng, covariance, subject)
+        mean = (fractions * levels).sum(0) + beta @ bulk_design
+        return mean + np.sqrt(variance) * rng.standard_normal(mean.size)
 
     @staticmethod
     def start(alpha: Any, *parameters: Any) -> Any:
