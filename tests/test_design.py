@@ -3,7 +3,9 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from studies import log_study
 
+import bayes_cts as cts
 from bayes_cts.data.design import Design, require_identified
 from bayes_cts.errors import InputError
 
@@ -103,3 +105,21 @@ def test_unidentified_designs_name_the_cause(samples):
         check(fractions, "~ group * sex * rin", None)
     with pytest.raises(InputError, match="'the fraction of A', 'the fraction of B'"):
         check(fractions.assign(B=fractions.A), None, None)
+
+
+def test_a_stray_word_does_not_turn_a_measurement_into_groups(tmp_path, monkeypatch):
+    ages = [str(age) for age in np.arange(40) % 12 + 30]
+    study = log_study().assign(age=["n.d.", *ages[1:]])
+    model = cts.BMIND(study, bulk_effects="~ age")
+    for analysis in (model.fit, lambda: cts.interaction_test(study, "condition", bulk_effects="~ age")):
+        with pytest.raises(cts.InputError, match=r"'n\.d\.'.*C\(age\)"):
+            analysis()
+    assert (
+        len(cts.BMIND(study, bulk_effects="~ C(age)").fit("g0", method="laplace").posterior.bulk_term) == 12
+    )
+
+    with monkeypatch.context() as patch:  # as version 0.1.0 would have saved it
+        patch.setattr(Design, "require_intact_numbers", lambda self: None)
+        cts.save(model.fit("g0", method="laplace"), tmp_path / "old.nc")
+    assert cts.write_report(cts.load(tmp_path / "old.nc"), tmp_path / "old.html").exists()
+    assert cts.model_of(cts.load(tmp_path / "old.nc")).bulk_design.columns == model.bulk_design.columns

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from bayes_cts.analysis.contrasts import Contrasts
 from bayes_cts.analysis.dependence import gene_correlation
 from bayes_cts.analysis.patterns import SIZES, Evidence, change_patterns, weigh_patterns
+from bayes_cts.data.display import announce
 from bayes_cts.errors import InputError
 from bayes_cts.inference.blocks import map_genes, single_threaded_blas
 from bayes_cts.models.base import Model
@@ -39,6 +41,7 @@ def pool(
     for position, (label, weights) in enumerate(contrasts.weights.items()):
         # Sizes are those of a difference between levels, or of two sd, whatever the contrast's unit.
         unit = np.sqrt(weights @ model.cell_design.prior_covariance @ weights)
+        _note_composition(model, label, weights)
         own = slice(position * types, (position + 1) * types)
         on_effect = contrasts.on_effect[own] / unit
         rows = table[(table["contrast"] == label) & table["p_value"].notna()]
@@ -77,6 +80,20 @@ def _pooling_model(model: Model) -> Model:
     if "Omega" in model.compile().free_shapes:
         model = model.replace(priors=model.given_priors | {"covariance": "none"})
     return model.replace(factors="auto") if model.factor_count == 0 else model
+
+
+def _note_composition(model: Model, label: str, weights: np.ndarray) -> None:
+    """Error in the fractions then shifts all genes together, which pooling takes for real change."""
+    fractions, tested = model.study.fractions.to_numpy(), model.cell_design.matrix @ weights
+    expected = fractions @ np.linalg.lstsq(fractions, tested)[0]
+    explained, (samples, types) = expected.var() / tested.var(), fractions.shape
+    chance = stats.beta.sf(explained, (types - 1) / 2, (samples - types) / 2)
+    if model.study.fraction_error is None and chance < 1e-3:
+        note = (
+            f"Composition differs in {label}, so any error in the fractions will pass for change in many "
+            "genes. Unless the fractions are exact, declare their error with fraction_error."
+        )
+        announce([note])
 
 
 def _judge(

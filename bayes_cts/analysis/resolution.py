@@ -83,8 +83,8 @@ def check_design(
         raise InputError(f"check_design takes a Study or a model, not {type(study).__name__}.")
     if len(study.cell_types) < 2:
         raise InputError("The study has one cell type, so there are no types to tell apart.")
-    cell = Design(cell_effects, study.samples, name="cell_effects")
-    bulk = Design(bulk_effects, study.samples, name="bulk_effects")
+    cell = Design(cell_effects, study.samples, name="cell_effects", lenient=True)
+    bulk = Design(bulk_effects, study.samples, name="bulk_effects", lenient=True)
     types = _assess(study.fractions, cell, bulk, least_share)
     means = len(types) * (1 + len(cell.columns)) + len(bulk.columns)
     merges = _suggest_merges(study.fractions, cell, bulk, least_share, profiles)

@@ -12,10 +12,12 @@ from formulaic import Formula, model_matrix
 from formulaic.errors import FormulaicError
 from scipy.linalg import block_diag
 
+from bayes_cts.data.labels import words_among_numbers
 from bayes_cts.errors import InputError, examples, require_choice
 
 type Levels = Sequence[Any] | Mapping[Any, float]
 
+_MOST_NUMBERED_GROUPS = 8
 CONTROL_NAMES = (
     *("control", "controls", "ctrl", "ctl", "healthy", "normal", "unaffected"),
     *("untreated", "vehicle", "placebo", "wt", "wildtype", "wild type", "baseline"),
@@ -74,6 +76,8 @@ class Design:
 
     The baseline is the one in `baseline`, else a Categorical's first level, else a level named
     like a control (`CONTROL_NAMES`), else the first in sorted order.
+
+    Code that may be reading a saved result is `lenient`, so that every such result opens.
     """
 
     def __init__(
@@ -83,11 +87,15 @@ class Design:
         *,
         name: str = "the formula",
         baseline: Mapping[str, Any] | None = None,
+        lenient: bool = False,
     ) -> None:
         self.formula, self.name = formula, name
         self.terms = {":".join(factors): factors for factors in _parse(formula, samples, name)}
         names = dict.fromkeys(factor for factors in self.terms.values() for factor in factors)
         self.factors = {factor: _evaluate(factor, samples, name, baseline or {}) for factor in names}
+        self._text_columns = [name for name in names if name in samples and samples[name].dtype == "str"]
+        if not lenient:
+            self.require_intact_numbers()
 
         self.columns: list[str] = []
         self._column_terms: list[str] = []
@@ -101,6 +109,16 @@ class Design:
             covariances.append(_kronecker(factor.prior_covariance for factor in factors))
         self.matrix = np.hstack(blocks)
         self.prior_covariance = block_diag(*covariances)
+
+    def require_intact_numbers(self) -> None:
+        """Refuse a measurement that one stray word has turned into a group for each value."""
+        for name in self._text_columns:
+            levels = self.factors[name].levels or []
+            if len(levels) > _MOST_NUMBERED_GROUPS and (words := words_among_numbers(levels)):
+                raise InputError(
+                    f"{name!r}, used in {self.name}, is mostly numbers but also holds {examples(words)}. "
+                    f"Correct those values. If its values are groups, write C({name})."
+                )
 
     def find_term(self, term: str) -> str:
         """The term as the formula spells it: `dose` also finds `C(dose)`."""
@@ -160,6 +178,8 @@ def require_identified(fractions: pd.DataFrame, cell: Design, bulk: Design) -> N
     labels = [f"the fraction of {kind}" for kind in types]
     labels += [f"{column} in {kind}" for column in cell.columns for kind in types] + bulk.columns
     if len(labels) >= len(fractions):
+        cell.require_intact_numbers()
+        bulk.require_intact_numbers()
         raise InputError(
             f"The design is not identified: it has {len(labels)} mean parameters ({len(types)} cell types x "
             f"{1 + len(cell.columns)}, and {len(bulk.columns)} for bulk_effects) and a variance, but only "

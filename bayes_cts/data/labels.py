@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,12 @@ def names_a_label_column(name: str) -> bool:
     """Whether a header such as "Sample ID" or "gene" says that its column labels the rows."""
     pattern = r"(gene|sample|celltype|mixture|obs|feature|entrez|ensembl)(gene)?(id|name|symbol)?s?|id|symbol"
     return bool(re.fullmatch(pattern, bare_name(name)))
+
+
+def words_among_numbers(levels: Collection[str]) -> list[str]:
+    """The few levels, if any, that keep a column of numbers from being read as one."""
+    words = [level for level in levels if not re.fullmatch(r"[-+]?[0-9.,]*[0-9]([eE][-+]?[0-9]+)?", level)]
+    return words if len(levels) > 3 * len(words) else []
 
 
 def folded(name: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_cts.data.labels import folded, match_names, pair_names, require_unique
+from bayes_cts.data.labels import folded, match_names, pair_names, require_unique, words_among_numbers
 from bayes_cts.data.numbers import MISSING
 from bayes_cts.data.tables import TableSource, read_table, text_columns
 from bayes_cts.errors import InputError, examples, require_choice
@@ -53,8 +53,7 @@ def _tidy_text(column: pd.Series, missing: tuple[str, ...], notes: list[str]) ->
             f"In the sample column {column.name!r}, spellings were taken as one level: {examples(merged)}. "
             "To keep them apart, make the column a pandas Categorical."
         )
-    words = [level for level in tidy if not re.fullmatch(r"[-+]?[\d.,]*\d", level)]
-    if words and len(tidy) - len(words) > 2 * len(words):
+    if words := words_among_numbers(tidy):
         notes.append(
             f"The sample column {column.name!r} is mostly numbers, but is text because of {examples(words)}. "
             "If it is a measurement, correct those values or leave them empty."

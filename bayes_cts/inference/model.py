@@ -63,6 +63,9 @@ class GeneModel(ABC):
     def input_groups(self, genes: pd.Index) -> dict[str, xr.Dataset]:
         """The groups of a result that do not depend on the draws."""
 
+    def require_fittable(self) -> None:  # noqa: B027
+        """Checks that only a new fit has to pass, and a saved one does not."""
+
     def labels(self) -> Mapping[str, Any]:
         """Coordinates of the summaries, where the declaration lacks them."""
         return {}
@@ -107,6 +110,7 @@ class GeneModel(ABC):
         gives the same result on any number of `cores`. With `store`, blocks of genes go to that zarr
         folder as they finish, and the same call resumes. `client` is a `dask.distributed.Client`.
         """
+        self.require_fittable()
         chosen, cores = self.select_genes(genes), resolve_cores(cores)
         if seed is None:
             earlier = stored_attributes(Path(store)).get("settings") if store else None

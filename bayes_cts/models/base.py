@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
@@ -100,8 +100,9 @@ class Model(GeneModel):
         baseline = {column: str(level) for column, level in (baseline or {}).items()}
         for column in baseline:
             require_choice("A column in baseline", column, study.samples.columns)
-        self.cell_design = Design(cell_effects, study.samples, name="cell_effects", baseline=baseline)
-        self.bulk_design = Design(bulk_effects, study.samples, name="bulk_effects", baseline=baseline)
+        design = partial(Design, samples=study.samples, baseline=baseline, lenient=True)
+        self.cell_design = design(cell_effects, name="cell_effects")
+        self.bulk_design = design(bulk_effects, name="bulk_effects")
         require_identified(study.fractions, self.cell_design, self.bulk_design)
         self.subject_codes = subject_codes(study.samples, subject)
         factors = self.default_factors if factors is None else factors
@@ -320,6 +321,10 @@ class Model(GeneModel):
                 f'{type(self).__name__} declares no likelihood. Give one observed=data["values"].'
             )
         return model
+
+    def require_fittable(self) -> None:
+        self.cell_design.require_intact_numbers()
+        self.bulk_design.require_intact_numbers()
 
     def describe(self) -> dict[str, Any]:
         return {

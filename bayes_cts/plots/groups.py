@@ -21,7 +21,9 @@ MOST_GROUPS = len(_MARKERS)
 def design_of(idata: xr.DataTree, samples: pd.DataFrame) -> Design:
     """A result's `cell_effects`. Unlike `model_of`, this compiles nothing and needs no class."""
     arguments = record_of(idata, "model")["arguments"]
-    return Design(arguments["cell_effects"], samples, name="cell_effects", baseline=arguments["baseline"])
+    return Design(
+        arguments["cell_effects"], samples, name="cell_effects", baseline=arguments["baseline"], lenient=True
+    )
 
 
 def split_samples(samples: pd.DataFrame, by: str | None, design: Design | None = None) -> dict[str, Any]:

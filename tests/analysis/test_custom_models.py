@@ -1,6 +1,12 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from workflow_cases import QUIET, draw_study, fit, good_model, model_for
 
 import bayes_cts as cts
@@ -67,6 +73,19 @@ def test_every_analysis_works_on_a_model_of_ones_own(tmp_path):
     assert cts.permutation_check(idata, "condition", genes="g00", permutations=2, **QUIET).summary[
         "discoveries"
     ]["A"]
+
+
+def test_a_cached_model_that_calls_blas_gives_the_same_draws_in_another_process(tmp_path):
+    here = fit(linear_model())
+    script = (
+        "import gc, sys, bayes_cts; from test_custom_models import fit, linear_model\n"
+        "model = linear_model(); model.compile()._structure.density; gc.collect()\n"
+        "bayes_cts.save(fit(model), sys.argv[1])"
+    )
+    folders = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    command = [sys.executable, "-c", script, tmp_path / "fit.nc"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": folders}, check=True)
+    xr.testing.assert_equal(cts.load(tmp_path / "fit.nc").posterior, here.posterior)
 
 
 def test_a_redefined_class_is_noticed():

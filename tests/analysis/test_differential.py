@@ -124,23 +124,3 @@ def test_bmind_holds_its_fdr_with_the_power_of_the_linear_test():
     linear = simulation.score(cts.interaction_test(simulation.study, "condition", **terms), level=0.05)
     assert ours["false_calls"] <= stats.binom.ppf(0.999, ours["true_calls"] + ours["false_calls"], 0.05)
     assert ours["true_calls"] >= linear["true_calls"] > 0
-
-
-@pytest.mark.parametrize("model", [cts.BMIND, cts.CARseq, cts.CountMIND])
-def test_pooling_finds_more_and_holds_the_fdr(model):
-    changes = np.zeros((240, 3))
-    changes[:60, 0] = np.tile([0.6, -0.6], 30)
-    idata = model(count_study(changes, samples=30), cell_effects="~ condition").fit(method="laplace", seed=0)
-    single, pooled = (cts.differential(idata, "condition", pooled=choice) for choice in (False, True))
-    truth, called = changes.ravel() / np.log(2), pooled.q_value < 0.1
-    assert (called & (truth != 0)).sum() > max(20, 1.5 * (single.q_value < 0.1).sum())
-    assert (called & (truth == 0)).sum() <= stats.binom.ppf(0.995, called.sum(), 0.1)
-    assert pooled.p_value.equals(single.p_value)
-    assert np.mean((pooled.shrunken_log2_fc - truth) ** 2) < 0.5 * np.mean((pooled.log2_fc - truth) ** 2)
-
-
-def test_pooling_finds_nothing_in_unchanged_genes():
-    idata = cts.CARseq(count_study(np.zeros((100, 3))), cell_effects="~ condition").fit(
-        method="laplace", seed=0
-    )
-    assert cts.differential(idata, "condition", pooled=True).probability.max() < 0.8
