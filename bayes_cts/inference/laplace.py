@@ -86,7 +86,7 @@ def climb(
         return value, log_volume, False
     for attempt in range(_MOST_ROUNDS):
         if whitened or attempt:
-            value = _bfgs(call, point, basis, value, gradient)
+            value = bfgs(call, point, basis, value, gradient)
         log_change, definite = _whiten(call, point, basis, gradient)
         log_volume += log_change
         project(basis, gradient, slope)
@@ -96,9 +96,8 @@ def climb(
 
 
 @inner
-def _bfgs(
-    call: np.ndarray, point: np.ndarray, basis: np.ndarray, value: float, gradient: np.ndarray
-) -> float:
+def bfgs(call: np.ndarray, point: np.ndarray, basis: np.ndarray, value: float, gradient: np.ndarray) -> float:
+    """Move `point` and `gradient` to the top, within the span of `basis`, and return the value there."""
     size = len(basis)
     inverse = np.zeros((size, size))
     slope, step, change, pulled = np.empty(size), np.empty(size), np.empty(size), np.empty(size)

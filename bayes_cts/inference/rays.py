@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayes_cts.inference.laplace import Laplace, climb
+from bayes_cts.inference.laplace import Laplace, bfgs, climb
 from bayes_cts.inference.native import dot, kernel, log_density
 
 _FIRST_STRIDE = 1 / 14  # of a ray's length
@@ -61,16 +61,24 @@ def _trace(
         reached, stride, filled = 0.0, _FIRST_STRIDE * distances[-1], 0
         height, slope, log_volume = 0.0, dot(steps[ray], first_gradient), 0.0
         while filled < distances.size and stride > distances[0] / 4:
-            ahead, basis_ahead, distance = point.copy(), own_basis.copy(), reached + stride
+            distance = min(reached + stride, distances[-1])
+            ahead, basis_ahead, stride = point.copy(), own_basis.copy(), distance - reached
             for i in range(point.size):
                 ahead[i] += stride * velocity[i]
-            value, growth, found = climb(call, ahead, basis_ahead, gradient, True)
+            value = log_density(call, ahead, gradient)
+            found, growth = value > -np.inf, 0.0
+            if found:
+                value = bfgs(call, ahead, basis_ahead, value, gradient)
             rise = value - first_value + bonuses[ray] * distance**2 - height
             slope_ahead = dot(steps[ray], gradient) + 2 * bonuses[ray] * distance
             cubic = stride * (slope + slope_ahead) - 2 * rise
             ceiling = height + log_volume + max(rise, 0.0, min(slope * stride, rise - slope_ahead * stride))
             near_peak = ceiling > best - give_up and min(rise, slope_ahead * stride) < give_up
-            if not found or (near_peak and abs(cubic) > 2 * _MOST_CUBIC and stride > distances[0]):
+            found &= not (near_peak and abs(cubic) > 2 * _MOST_CUBIC and stride > distances[0])
+            # The volume costs a Hessian, so it waits until the stride is accepted and can still matter.
+            if found and ceiling > best - give_up / 2:
+                _, growth, found = climb(call, ahead, basis_ahead, gradient, True)
+            if not found:
                 stride /= 2
                 continue
             while filled < distances.size and distances[filled] <= distance:
