@@ -26,6 +26,12 @@ SCENARIOS = {
     "a hidden batch, 65% of cases and 35% of controls": {"batch_sd": 0.4},
     "100 genes": {"genes": 100},
     "no change": {"changed_share": 0},
+    "no change, but other composition and undeclared error": {
+        "samples": 200,
+        "changed_share": 0,
+        "composition": {"Astro": 2, "Micro": 2, "Oligo": 0.5},
+        "fraction_error": 0.35,
+    },
 }
 
 

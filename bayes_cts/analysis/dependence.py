@@ -11,7 +11,7 @@ _MOST_GENES = 500
 
 
 def gene_correlation(model: Model, genes: pd.Index) -> float:
-    """The root mean square correlation between the genes' residuals, beyond chance (Efron 2007)."""
+    """The root mean square correlation between the genes' residuals, beyond chance."""
     rows = model.representative_genes(model.genes.isin(genes), _MOST_GENES)
     if len(rows) < 2:
         return 0.0

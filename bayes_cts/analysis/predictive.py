@@ -119,8 +119,8 @@ def prior_predictive_check(
     rows = map_genes(task, chosen, zip, cores=1, progress="Simulating" if progress else None)
     table = _by_gene(chosen, PRIOR_STATISTICS, rows).drop(columns="z")
     summary = _outside(table)
-    summary["flagged"] = _too_many(summary["above"], len(chosen))
-    summary.loc["mean", "flagged"] |= bool(_too_many(summary["below"], len(chosen))["mean"])
+    summary["flagged"] = _too_many(summary["above"], len(chosen), draws)
+    summary.loc["mean", "flagged"] |= bool(_too_many(summary["below"], len(chosen), draws)["mean"])
     return PriorPredictiveCheck(summary, table)
 
 
@@ -185,7 +185,7 @@ def posterior_predictive_check(
     rows, histograms = zip(*map_draws(task, idata, model, chosen, cores=cores, progress=label))
     table = _by_gene(chosen, POSTERIOR_STATISTICS, rows)
     summary = _outside(table)
-    summary["flagged"] = _too_many(summary.max(axis=1), len(chosen))
+    summary["flagged"] = _too_many(summary.max(axis=1), len(chosen), draws)
     edges, counts = np.linspace(0, 1, _BINS + 1), np.sum(histograms, axis=0)
     calibration = pd.DataFrame({"lower": edges[:-1], "upper": edges[1:], "share": counts / counts.sum()})
     return PosteriorPredictiveCheck(summary, table, calibration)
@@ -226,6 +226,8 @@ def _outside(table: pd.DataFrame) -> pd.DataFrame:
     return sides.groupby(table["statistic"], sort=False).mean()
 
 
-def _too_many(shares: pd.Series, genes: int) -> pd.Series:
+def _too_many(shares: pd.Series, genes: int, draws: int) -> pd.Series:
     """Both large, and beyond chance."""
-    return (shares > _TOO_MANY) & (stats.binom.sf(np.round(shares * genes) - 1, genes, _TAIL) < 1e-3)
+    # A quantile among so few draws moves in steps, which makes a tail a little more or less likely.
+    chance = np.mean(np.arange(0.5, draws + 1) / (draws + 1) < _TAIL)
+    return (shares > _TOO_MANY) & (stats.binom.sf(np.round(shares * genes) - 1, genes, chance) < 1e-3)

@@ -34,7 +34,7 @@ def test_prior_check_finds_a_reference_on_another_scale_and_too_little_variance(
 
 
 def test_posterior_check_is_quiet_on_data_from_the_model():
-    check = cts.posterior_predictive_check(good_fit(), **QUIET)
+    check = cts.posterior_predictive_check(good_fit(), draws=400, **QUIET)
     assert flagged(check) == []
     assert 0.88 < check.calibration["share"].iloc[1:-1].sum() < 0.94
     assert flagged(cts.posterior_predictive_check(count_fit(), **QUIET)) == []

@@ -1,5 +1,6 @@
 import _thread
 import json
+import signal
 import threading
 
 import numba
@@ -100,6 +101,15 @@ def test_laplace_has_the_same_layout_and_a_similar_answer(model, idata):
     assert (abs(exact["mean"] - rough["mean"]) / exact["sd"]).max() < 0.3
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("cores", [1, 2])
 def test_ctrl_c_stops_a_long_gene_and_returns_nothing(model, idata, cores, monkeypatch):
     started, outcomes, wait = threading.Event(), [], nuts._wait
