@@ -115,9 +115,10 @@ class Design:
         for name in self._text_columns:
             levels = self.factors[name].levels or []
             if len(levels) > _MOST_NUMBERED_GROUPS and (words := words_among_numbers(levels)):
+                quoted = name if name.isidentifier() else f"`{name}`"
                 raise InputError(
                     f"{name!r}, used in {self.name}, is mostly numbers but also holds {examples(words)}. "
-                    f"Correct those values. If its values are groups, write C({name})."
+                    f"Correct those values. If its values are groups, write C({quoted})."
                 )
 
     def find_term(self, term: str) -> str:

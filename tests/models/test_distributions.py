@@ -14,7 +14,11 @@ from bayes_cts.models.distributions import simd
 from bayes_cts.models.distributions.count_mixture import LEAST_DISPERSION, CountMixture, VaryingCountMixture
 from bayes_cts.models.distributions.covariance import CovarianceTransform, InverseWishart, LKJCovariance
 from bayes_cts.models.distributions.gaussian import CorrelatedRows, MatrixNormal, VectorNormal, whitener
-from bayes_cts.models.distributions.normal_mixture import NormalMixture, RepeatedNormalMixture
+from bayes_cts.models.distributions.normal_mixture import (
+    NormalMixture,
+    RepeatedNormalMixture,
+    subject_deviations,
+)
 
 quick = settings(derandomize=True, deadline=None, max_examples=25)
 SAMPLES = 9
@@ -297,3 +301,10 @@ def test_shear_is_undone_by_its_negative_and_has_the_plain_gradient(case):
     moved = fused(point[0], point[1:]).ravel()
     jacobian = evaluate(pt.stack([pt.grad(moved[i], point).ravel() for i in range(3 * types)]))
     assert np.linalg.det(jacobian) == pytest.approx(1)
+
+
+def test_subjects_can_be_drawn_from_a_singular_covariance():
+    covariance = np.outer([1.0, 2, -1], [1.0, 2, -1])
+    draws = subject_deviations(np.random.default_rng(0), covariance, np.arange(8000) // 2)
+    assert np.array_equal(draws[:, ::2], draws[:, 1::2])
+    assert np.allclose(np.cov(draws), covariance, rtol=4 * (2 / 4000) ** 0.5)

@@ -183,7 +183,9 @@ def subject_deviations(rng: np.random.Generator, covariance: Array, subject: Arr
     """A draw of u, as type x sample."""
     codes = subject.astype(int)
     units = rng.standard_normal((len(covariance), codes.max() + 1))
-    return (np.linalg.cholesky(covariance) @ units).take(codes, 1)
+    # Not Cholesky: a draw from a very wide prior can be singular to rounding.
+    variances, axes = np.linalg.eigh(covariance)
+    return (axes * np.sqrt(variances.clip(0)) @ units).take(codes, 1)
 
 
 _WRT = {"alpha": 1, "effect": 2, "beta": 1, "covariance": 2, "noise": 0}
