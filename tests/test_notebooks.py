@@ -6,7 +6,7 @@ import pytest
 from notebooks.execute import NOTEBOOKS, execute
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-LOCAL = re.compile(r"ipykernel_|site-packages|/(home|Users|tmp|root|work)/|\r|gene/s")
+LOCAL = re.compile(r"ipykernel_|site-packages|/[A-Za-z]+/|\r|gene/s")  # with any folder inside a path
 
 
 def outputs_of(notebook):
